@@ -1,0 +1,56 @@
+"""From a budget to the noise that meets it."""
+
+import math
+from collections.abc import Callable
+
+from accountants import checks, methods
+from accountants.events import Event
+
+_LEAST, _MOST = math.log(1e-3), math.log(1e9)
+_AIM, _NEAR_ENOUGH = 0.998, 0.995  # As shares of the target.
+
+
+def calibrate(
+    make_event: Callable[[float], Event], *, epsilon: float, delta: float, method: str = "pld"
+) -> float:
+    """The noise multiplier at which ``make_event`` costs at most ``epsilon``, and within 1% of it.
+
+    The search covers 1e-3 to 1e9, and returns 1e-3 if even that meets the target.
+
+    Privacy:
+        The result is always a value whose epsilon was computed and found to meet the target.
+
+    >>> from accountants import Gaussian, Poisson
+    >>> round(calibrate(lambda s: Poisson(0.01, Gaussian(s)) * 10_000, epsilon=1.0, delta=1e-5), 1)
+    3.8
+    """
+    target = checks.positive("epsilon", epsilon)
+    if not callable(make_event):
+        raise TypeError(f"make_event is {make_event!r}; pass a function, such as lambda s: Gaussian(s) * 10")
+
+    # Secant steps on log epsilon against log noise, which is nearly a line, kept inside a bracket.
+    too_little, enough = -math.inf, math.inf
+    x, slope, previous = math.log(2.0), -1.3, None
+    for attempt in range(200):
+        spent = methods.epsilon(make_event(math.exp(x)), delta=delta, method=method)
+        if spent > target:
+            too_little = x
+        else:
+            enough = x
+        if _NEAR_ENOUGH * target <= spent <= target or enough - too_little < 1e-9:
+            break
+        error = math.log(spent / (target * _AIM)) if spent > 0 else -math.inf
+        if previous is not None and math.isfinite(error - previous[1]):
+            slope = min((error - previous[1]) / (x - previous[0]), -0.2)
+        previous = x, error
+        x = min(max(x - min(max(error / slope, -2), 2), _LEAST), _MOST)
+        if math.isfinite(enough - too_little) and (attempt > 10 or not too_little < x < enough):
+            x = (too_little + enough) / 2
+        if x == previous[0]:
+            break
+    if enough == math.inf:
+        raise ValueError(
+            f"epsilon is {epsilon!r}, and no amount of noise meets it at delta {delta!r}; raise one of them, "
+            "and check that more noise makes the event cheaper"
+        )
+    return math.exp(enough)

@@ -1,0 +1,107 @@
+"""The distribution of a sum of lattice variables, by FFT, with its errors bounded.
+
+Masses are multiplied by exp(tilt * loss) first. That moves the region which decides epsilon to the
+peak, so that round-off is small beside delta and not merely beside 1.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import fft
+
+from accountants.losses import Floats
+
+_DEAD = -45.0  # A frequency whose log modulus is below this adds less than _ROUND_OFF_FLOOR.
+_ROUND_OFF_FLOOR = 1e-19
+
+
+@dataclass(frozen=True)
+class Window:
+    """Where a tilted sum is computed. Any values give true bounds; good ones give tight bounds."""
+
+    tilt: float
+    low: float
+    high: float
+    low_slope: float  # The exponents of the Chernoff bounds on the mass below and above the window.
+    high_slope: float
+
+
+@dataclass(frozen=True)
+class Tilted:
+    """The true mass at ``losses[i]`` is about ``weights[i] * exp(log_scale - tilt * losses[i])``."""
+
+    losses: Floats
+    weights: Floats
+    tilt: float
+    log_scale: float
+    round_off: float  # An allowance for each weight; an estimate with a wide margin, not a proof.
+    above: float  # Bounds on the weight outside the window, which wraps around into it.
+    below: float
+
+    def log_masses(self, *, side: int) -> Floats:
+        """Untilted log masses, with round-off taken upward (``side`` 1) or downward (-1)."""
+        weights = np.maximum(self.weights + side * self.round_off, 0)
+        # A steep tilt makes the last two terms large, and their difference inexact.
+        slack = 4e-15 * (abs(self.log_scale) + self.tilt * np.abs(self.losses))
+        return np.log(weights) + side * slack + self.log_scale - self.tilt * self.losses
+
+    def log_stray(self, weight: float) -> Floats:
+        """At each loss, the most untilted mass that ``weight`` could hold at that loss or higher."""
+        return np.log(weight) + self.log_scale - self.tilt * self.losses
+
+
+class Convolution:
+    """Accumulates independent terms in the frequency domain, on a circular window."""
+
+    def __init__(self, window: Window, spacing: float, *, extra_tilt: float = 0.0) -> None:
+        self._window, self._spacing, self._tilt = window, spacing, window.tilt + extra_tilt
+        self._first = math.floor(window.low / spacing) - 2
+        self._size = fft.next_fast_len(int((window.high - window.low) / spacing) + 8, real=True)
+        self._live = np.arange(self._size // 2 + 1)
+        self._log_modulus, self._phase = np.zeros(len(self._live)), np.zeros(len(self._live))
+        self._log_scale = self._log_high = self._log_low = 0.0
+        self._offset = self._terms = 0
+
+    def add(self, first: int, log_masses: Floats, count: int, *, shift: int = 0) -> None:
+        """Add ``count`` copies of a variable on cells ``first, first + 1, ...``, and ``shift`` cells."""
+        losses = (first + np.arange(len(log_masses)) + shift / count) * self._spacing
+        tilted = log_masses + self._tilt * losses
+        log_scale = log_sum(tilted)
+        tilted -= log_scale
+        self._log_scale += count * log_scale
+        self._log_high += count * log_sum(tilted + self._window.high_slope * losses)
+        self._log_low += count * log_sum(tilted - self._window.low_slope * losses)
+
+        # Centred on the peak, because the phases are multiplied by count, and their errors with them.
+        peak = int(tilted.argmax())
+        wrapped = np.bincount((np.arange(len(tilted)) - peak) % self._size, np.exp(tilted), self._size)
+        spectrum = fft.rfft(wrapped)[self._live]
+        log_modulus = self._log_modulus + count * np.log(np.abs(spectrum))
+        alive = log_modulus > _DEAD
+        self._phase = self._phase[alive] + count * np.angle(spectrum[alive])
+        self._log_modulus, self._live = log_modulus[alive], self._live[alive]
+        self._offset += count * (first + peak) + shift
+        self._terms += count
+
+    def result(self) -> Tilted:
+        spectrum = np.zeros(self._size // 2 + 1, complex)
+        spectrum[self._live] = np.exp(self._log_modulus + 1j * self._phase)
+        weights = np.roll(fft.irfft(spectrum, self._size), (self._offset - self._first) % self._size)
+        losses = (float(self._first) + np.arange(self._size)) * self._spacing
+        relative_error = 4e-16 * (self._terms + 1) * math.log2(self._size)
+        return Tilted(
+            losses=losses,
+            weights=weights,
+            tilt=self._tilt,
+            log_scale=self._log_scale,
+            round_off=relative_error * float(np.abs(spectrum).sum()) / self._size + _ROUND_OFF_FLOOR,
+            above=math.exp(min(self._log_high - self._window.high_slope * losses[-1], 0)),
+            below=math.exp(min(self._log_low + self._window.low_slope * losses[0], 0)),
+        )
+
+
+def log_sum(values: Floats) -> float:
+    """log(sum(exp(values))), without SciPy's overhead on each call."""
+    peak = values.max()
+    return float(peak + np.log(np.exp(values - peak).sum()))

@@ -1,0 +1,162 @@
+"""Lower and upper bounds on epsilon from the privacy loss distribution (PLD).
+
+For a pair P, Q and any statistic, epsilon >= log((P_t - delta) / Q_t), where P_t and Q_t are the chances
+that the statistic reaches t. The best t gives equality when the statistic is the loss itself.
+
+- Upper bound: apply the equality to a lattice pair that dominates the true one, for removal and addition.
+- Lower bound: apply the inequality to the true pair, with the sum of rounded losses as the statistic.
+
+The lattice is refined until the two agree. Both hold up to floating point.
+"""
+
+import math
+from collections import Counter
+
+import numpy as np
+from scipy import optimize, special
+
+from accountants.convolution import Convolution, Tilted, Window
+from accountants.events import Gaussian, Query
+from accountants.losses import Floats, Loss
+
+TOLERANCE = 2e-3  # The relative gap between the bounds at which refinement stops.
+
+_TAIL_SHARE = 1e-5  # The share of delta that pays for cutting each query's tails.
+_MAX_CELLS = 2**20
+_MAX_TERMS = 10**11  # Beyond this, round-off multiplied by the count is no longer negligible.
+_TILTS = np.geomspace(1e-4, 1e7, 78)
+_LOG_OUTSIDE = -20.0  # The tilted mass that a window aims to leave out.
+
+_Terms = list[tuple[Loss, int]]
+
+
+def bounds(queries: Counter[Query], delta: float) -> tuple[float, float]:
+    """Bracket epsilon at ``delta`` > 0. Where the method cannot cope, the bracket is (0, inf)."""
+    (noise, sample_rate), total = next(iter(queries)), queries.total()
+    if total == 1 and sample_rate == 1 and isinstance(noise, Gaussian):
+        return _gaussian_bounds(1 / noise.noise_multiplier, delta)
+    tail = delta * _TAIL_SHARE / (2 * total)
+    if total > _MAX_TERMS or tail < 1e-300:
+        return 0.0, math.inf
+
+    terms = [(Loss(query, tail=tail), count) for query, count in queries.items()]
+    guess, removal = _plan(terms, delta, removal=True)
+    _, addition = _plan(terms, delta, removal=False)
+    span = max(part.high - part.low for part in (removal, addition, *(loss for loss, _ in terms)))
+    if not 1e-12 < span < 1e9:
+        return 0.0, math.inf
+    finest = span / _MAX_CELLS
+    # The lattice's error is second order: about total * spacing^2 * (1.4 tilt + 1) / 6.
+    spacing = min(math.sqrt(6 * TOLERANCE * guess / (total * (1.4 * removal.tilt + 1))), span / 512)
+
+    lower, upper = 0.0, math.inf
+    for _ in range(5):
+        low, high = _on_lattice(terms, delta, max(spacing, finest), removal, addition)
+        lower, upper = max(lower, low), min(upper, high)
+        if upper - lower <= TOLERANCE * upper < math.inf or spacing <= finest:
+            break
+        spacing *= min(max(0.2, 0.85 * math.sqrt(TOLERANCE / (1 - lower / upper))), 0.7)
+    return lower, upper
+
+
+def _gaussian_bounds(mu: float, delta: float) -> tuple[float, float]:
+    """Solve the exact curve of Balle and Wang 2018, Theorem 8."""
+    if not 1e-5 < mu < 1e4:  # Outside this range its two terms cancel past the margin below.
+        return 0.0, math.inf
+
+    def excess(epsilon: float) -> float:
+        first = special.log_ndtr(mu / 2 - epsilon / mu)
+        second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)
+        return float(first + np.log(-np.expm1(second - first))) - math.log(delta)
+
+    if excess(0.0) <= 0:
+        return 0.0, 0.0
+    root = optimize.brentq(excess, 0.0, mu * (mu / 2 + 1 + abs(special.ndtri(delta))), xtol=1e-16)
+    margin = 1e-9 * root + 1e-13
+    return max(root - margin, 0.0), root + margin
+
+
+def _plan(terms: _Terms, delta: float, *, removal: bool) -> tuple[float, Window]:
+    """Guess epsilon and choose a window by rough Chernoff bounds. This affects tightness only."""
+    # A few queries stand in for a long schedule, each for those just weaker than itself.
+    ranked = sorted(terms, key=lambda term: -term[0].high)
+    stride = math.ceil(len(ranked) / 16)
+    rough = [
+        (*ranked[i][0].quadrature(), sum(count for _, count in ranked[i : i + stride]))
+        for i in range(0, len(ranked), stride)
+    ]
+
+    def cumulant(tilts: Floats) -> Floats:
+        powers = 1 + tilts if removal else -tilts
+        total = np.zeros(len(tilts))
+        for losses, log_q, count in rough:
+            exponents = powers[:, None] * losses + log_q
+            peaks = exponents.max(axis=1)
+            total += count * (peaks + np.log(np.exp(exponents - peaks[:, None]).sum(axis=1)))
+        return total
+
+    cumulants = cumulant(_TILTS)
+    guesses = (cumulants - math.log(delta) - np.log1p(_TILTS)) / _TILTS - np.log1p(1 / _TILTS)
+    best = max(int(guesses.argmin()) - 1, 0)  # Slightly less tilt than Chernoff's gives a narrower window.
+    tilt = _TILTS[best]
+    slopes = tilt * np.geomspace(0.02, 2000, 25)
+    highs = (cumulant(tilt + slopes) - cumulants[best] - _LOG_OUTSIDE) / slopes
+    lows = -(cumulant(tilt - slopes) - cumulants[best] - _LOG_OUTSIDE) / slopes
+    # The window must reach below epsilon, even where the tilted sum is nearly a point.
+    low = min(lows.max(), guesses.min() - 10 / tilt)
+    window = Window(tilt, low, highs.min(), slopes[lows.argmax()], slopes[highs.argmin()])
+    return max(float(guesses.min()), 1e-9), window
+
+
+def _on_lattice(
+    terms: _Terms, delta: float, spacing: float, removal: Window, addition: Window
+) -> tuple[float, float]:
+    removed, added = Convolution(removal, spacing), Convolution(addition, spacing)
+    power, size = Convolution(removal, spacing), Convolution(removal, spacing, extra_tilt=1.0)
+    for loss, count in terms:
+        cells = loss.cells(spacing)
+        last = cells.first + len(cells.losses) - 1
+        removed.add(cells.first, cells.log_split, count)
+        added.add(-last, (cells.log_split - cells.losses)[::-1], count)
+        # Rounding down makes the statistic drift; whole cells move it back into the window.
+        drift = count * float((np.exp(cells.log_split) - np.exp(cells.log_p)) @ cells.losses)
+        power.add(cells.first, cells.log_p, count, shift=round(drift / spacing))
+        size.add(cells.first, cells.log_q, count, shift=round(drift / spacing))
+    upper = max(_upper(side.result(), delta * (1 - _TAIL_SHARE)) for side in (removed, added))
+    return _lower(power.result(), size.result(), delta), upper
+
+
+def _upper(total: Tilted, delta: float) -> float:
+    """Every error adds mass, and more mass at any loss can only raise epsilon."""
+    if not (np.isfinite(total.weights).all() and math.isfinite(total.log_scale)):
+        return math.inf
+    chernoff = max((total.log_scale - math.log(delta)) / total.tilt, 0.0)
+    delta -= float(np.exp(total.log_stray(total.above)[-1]))  # Mass above the window counts in full.
+    if not delta > 0:
+        return chernoff
+    positive = total.losses > 0
+    log_p = total.log_masses(side=1)[positive]
+    epsilon = _best_test(_log_tails(log_p), _log_tails(log_p - total.losses[positive]), delta)
+    # Mass below the window is unknown, and is irrelevant only to an epsilon above it.
+    return min(max(epsilon, float(total.losses[0])), chernoff)
+
+
+def _lower(power: Tilted, size: Tilted, delta: float) -> float:
+    """Every error takes from the test's power or adds to its size."""
+    log_p = _log_tails(power.log_masses(side=-1))
+    wrapped = power.log_stray(power.above + power.below)
+    log_p = np.where(log_p > wrapped, log_p + np.log(-np.expm1(wrapped - log_p)), -np.inf)
+    log_q = np.logaddexp(_log_tails(size.log_masses(side=1)), size.log_stray(size.above)[-1])
+    # The outputs that were cut off count as "absent", so neither chance needs a correction for them.
+    epsilon = _best_test(log_p, log_q, delta)
+    return epsilon if math.isfinite(epsilon) else 0.0
+
+
+def _log_tails(log_masses: Floats) -> Floats:
+    return np.logaddexp.accumulate(log_masses[::-1])[::-1]
+
+
+def _best_test(log_p: Floats, log_q: Floats, delta: float) -> float:
+    useful = log_p > math.log(delta)
+    log_p, log_q = log_p[useful], log_q[useful]
+    return float(np.max(log_p + np.log(-np.expm1(math.log(delta) - log_p)) - log_q, initial=0.0))

@@ -1,0 +1,80 @@
+"""The guarantee in words, with what it assumes and what it leaves out."""
+
+import math
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+from typing import Any
+
+_NOT_COVERED = (
+    "Test data, and metrics computed on it.",
+    "Tuning: settings chosen by looking at this data or at other runs on it.",
+    "Data that the model was pretrained on.",
+    "Anything learnt from the data before it reached the trainer, such as scales or a vocabulary.",
+    "Floating-point and timing channels, and error messages and warnings.",
+)
+
+
+def round_up(epsilon: float, digits: int = 4) -> str:
+    """``epsilon`` as text, never less than its value.
+
+    >>> round_up(2.99901), round_up(8.0), round_up(math.inf)
+    ('3', '8', 'inf')
+    """
+    if epsilon == math.inf:
+        return "inf"
+    return f"{Context(digits, ROUND_CEILING).create_decimal(repr(float(epsilon))).normalize():f}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statement:
+    """What may be claimed about a release. ``str()`` gives the text, and all of it may be published."""
+
+    epsilon: float
+    delta: float
+    units: int
+    charges: tuple[str, ...]
+    seeded: bool
+
+    @property
+    def guarantee(self) -> str:
+        if self.epsilon == math.inf:
+            return "There is no privacy guarantee: epsilon is infinite."
+        return (
+            f"The release is differentially private with epsilon {round_up(self.epsilon)} and delta "
+            f"{self.delta!r}, for adding or removing one row of the training data."
+        )
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return (
+            f"The number of rows, {self.units}, is treated as public.",
+            "The unit is a row: a person who has several rows is protected less.",
+            *(["A seed was set. The guarantee holds only while the seed is secret."] if self.seeded else []),
+        )
+
+    @property
+    def not_covered(self) -> tuple[str, ...]:
+        return _NOT_COVERED
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON, which has no infinity: an infinite epsilon becomes None."""
+        return {
+            "epsilon": self.epsilon if self.epsilon < math.inf else None,
+            "delta": self.delta,
+            "unit": "row",
+            "units": self.units,
+            "neighbours": "add or remove one unit",
+            "accountant": "pld",
+            "seeded": self.seeded,
+            "guarantee": self.guarantee,
+            "charges": list(self.charges),
+            "assumptions": list(self.assumptions),
+            "not_covered": list(self.not_covered),
+        }
+
+    def __str__(self) -> str:
+        lines = [self.guarantee]
+        sections = {"Charged": self.charges, "Assumed": self.assumptions, "Not covered": self.not_covered}
+        for title, items in sections.items():
+            lines += [f"{title}:", *(f"  - {item}" for item in items)]
+        return "\n".join(lines)
