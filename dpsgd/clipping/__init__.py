@@ -1,0 +1,1 @@
+"""Per-example gradient clipping. ``engine`` is the way in."""

@@ -1,0 +1,84 @@
+"""Calling the user's loss under the guard. Both routes do it through :class:`Forward`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from dpsgd.clipping.guard import Guard
+from dpsgd.errors import UnsafeModel
+from dpsgd.global_rngs import seeded_python_rngs
+
+LossFn = Callable[[Any, Any], Tensor]
+
+# Where each function takes its dropout probability.
+_DROPOUT: dict[Callable[..., Any], tuple[int, str]] = {
+    **dict.fromkeys([F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, torch.dropout], (1, "p")),
+    **dict.fromkeys([F.alpha_dropout, F.feature_alpha_dropout], (1, "p")),
+    F.scaled_dot_product_attention: (4, "dropout_p"),
+    F.multi_head_attention_forward: (10, "dropout_p"),
+}
+_KNOWN_RANDOMNESS = (
+    "loss_fn or the model {}, so that one example can shift the random draws of the others. "
+    "Leave seeding to the trainer, whose seed= makes a run repeatable."
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is being differentiated during one logical batch."""
+
+    model: nn.Module
+    loss_fn: LossFn
+    parameters: dict[str, Tensor]
+    guard: Guard
+    # Python's and NumPy's generators give one draw to all examples in a pass. Every pass gets the same one,
+    # as in ordinary training, so that an example's draw does not depend on how the batch was split.
+    python_key: bytes
+    dropout: bool = True
+
+
+class Forward(TorchFunctionMode):
+    """Sees each torch call of one forward pass."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__()
+        self.problem = problem
+
+    def loss(self, example: Any) -> Tensor:
+        """The scalar loss of ``example``, a batch of one."""
+        problem, seed = self.problem, torch.initial_seed()
+        try:
+            with seeded_python_rngs(problem.python_key), self:
+                loss = problem.loss_fn(problem.model, example)
+                if not isinstance(loss, Tensor) or not loss.is_floating_point():
+                    kind = f"{loss.dtype} tensor" if isinstance(loss, Tensor) else type(loss).__name__
+                    raise TypeError(f"loss_fn returned a {kind}; it must return a floating-point tensor")
+                loss = loss.mean()
+        finally:
+            problem.guard.after_forward()
+        if torch.initial_seed() != seed:
+            raise UnsafeModel(_KNOWN_RANDOMNESS.format("calls torch.manual_seed"))
+        return loss
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        self.problem.guard.before(func, args, kwargs)
+        if kwargs.get("generator") is not None:
+            raise UnsafeModel(_KNOWN_RANDOMNESS.format("passes its own torch.Generator"))
+        if not self.problem.dropout and func in _DROPOUT:
+            position, name = _DROPOUT[func]
+            if position < len(args):
+                args = (*args[:position], 0.0, *args[position + 1 :])
+            else:
+                kwargs = {**kwargs, name: 0.0}
+        return self.call(func, args, kwargs)
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)

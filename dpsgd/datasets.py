@@ -1,0 +1,85 @@
+"""Reading sampled rows from a user's data set, a bounded amount at a time."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from dpsgd.batches import Batch, Nesting, flatten
+
+_BLOCK_BYTES = 64 << 20
+
+
+class Reader:
+    """Turns row numbers into batches.
+
+    Privacy:
+        An example's tensors depend on that example alone. Nothing is padded or converted to suit the
+        rest of a batch: examples are grouped with those of equal shapes and types.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        _check(dataset)
+        self.size = len(dataset)
+        self._rows: Tensor | None = None
+        # Exact types only: a subclass may transform what it returns.
+        while type(dataset) is Subset:
+            indices = torch.as_tensor(dataset.indices, dtype=torch.int64).cpu()
+            dataset = dataset.dataset
+            indices = torch.where(indices < 0, indices + len(dataset), indices)
+            self._rows = indices if self._rows is None else indices[self._rows]
+        if self._rows is not None and len(self._rows.unique()) < self.size:
+            raise ValueError(
+                "dataset is a Subset that repeats rows, and a repeated row is protected less than epsilon "
+                "says; list each row once, and weight the loss instead"
+            )
+        self._dataset = dataset
+        self._whole: Batch | None = None
+        if type(dataset) is TensorDataset:
+            self._whole = Batch.of(tuple(dataset.tensors))
+        elif isinstance(dataset, Tensor):
+            self._whole = Batch.of(dataset)
+
+    def read(self, rows: Tensor) -> Iterator[Batch]:
+        if self._rows is not None:
+            rows = self._rows[rows]
+        if self._whole is None:
+            yield from self._read_singly(rows.tolist())
+        elif len(rows):
+            row_bytes = sum(t[0].numel() * t.element_size() for t in self._whole.tensors)
+            yield from map(self._whole.take, rows.split(max(_BLOCK_BYTES // max(row_bytes, 1), 1)))
+
+    def _read_singly(self, rows: list[int]) -> Iterator[Batch]:
+        groups: dict[tuple[Nesting, Hashable], list[list[Tensor]]] = {}
+        held = 0
+        for count, row in enumerate(rows, 1):
+            tensors: list[Tensor] = []
+            nesting = flatten(self._dataset[row], tensors, "dataset[i]")
+            if not tensors:
+                raise TypeError("dataset[i] holds no tensor; return a tensor, or a tuple or dict of them")
+            # Copied now, since a data set that reuses one buffer would make every example its last.
+            example = [t.clone() for t in tensors]
+            groups.setdefault((nesting, tuple((t.shape, t.dtype) for t in example)), []).append(example)
+            held += sum(t.nbytes for t in example)
+            if held >= _BLOCK_BYTES or count == len(rows):
+                for (nesting, _), examples in groups.items():
+                    yield Batch(tuple(map(torch.stack, zip(*examples, strict=True))), nesting)
+                groups, held = {}, 0
+
+
+def _check(dataset: Any) -> None:
+    if isinstance(dataset, DataLoader):
+        fix = "pass loader.dataset, because the trainer must draw the batches itself"
+    elif isinstance(dataset, Mapping):
+        fix = "pass a list with a dict for each example, or a torch.utils.data.StackDataset"
+    elif isinstance(dataset, tuple) and dataset and all(hasattr(part, "shape") for part in dataset):
+        fix = "wrap its tensors in torch.utils.data.TensorDataset"
+    elif isinstance(dataset, IterableDataset | str) or not (
+        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    ):
+        fix = "Poisson sampling needs a data set with len() and indexing"
+    else:
+        return
+    raise TypeError(f"dataset is a {type(dataset).__name__}; {fix}")

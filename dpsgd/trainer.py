@@ -1,0 +1,246 @@
+"""The private training loop."""
+
+import inspect
+import math
+import time
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from tqdm.auto import tqdm
+
+from accountants import Ledger, SecureRandom, Statement, checks
+from accountants.ledger import Reservation
+from accountants.statement import round_up
+from dpsgd.clipping.engine import Clipper
+from dpsgd.clipping.forward import LossFn
+from dpsgd.clipping.guard import check_model
+from dpsgd.datasets import Reader
+from dpsgd.global_rngs import secret_torch_rngs, seeded_python_rngs
+from dpsgd.plan import Plan
+
+
+class Trainer:
+    """Trains ``model`` on ``dataset`` by DP-SGD. The model is neither wrapped nor changed in mode.
+
+    Args:
+        optimizer: Any optimizer that takes plain gradients. Its parameters are the ones trained.
+        dataset: Anything with ``len()`` and indexing. An item is a tensor, or a tuple, list or dict of them.
+        loss_fn: ``loss_fn(model, batch)``, as ordinary batched code. It is given one example with a leading
+            dimension of 1, and a result that is not a scalar is averaged.
+        batch_size: The expected size of a Poisson sample.
+        max_grad_norm: The L2 bound on each example's gradient.
+        epsilon: The budget, from which the noise is calibrated. Or give ``noise_multiplier``.
+        delta: Needed unless ``ledger`` is given.
+        epochs: The length of the run, rounded up to whole steps. Or give ``steps``.
+        scheduler: Stepped after every step.
+        ledger: A budget that is shared with other releases. The run must fit in it.
+        units: A public figure to use in place of ``len(dataset)``.
+        seed: Makes the run repeatable. The guarantee then holds only while the seed is secret.
+        physical_batch_size: The most examples in memory at once. Chosen from the model if not given.
+
+    Privacy:
+        All the weights that the run passes through are together (epsilon, delta)-DP under adding or
+        removing one row, with the number of rows public. ``dataset[i]`` must depend on row i alone, and
+        ``loss_fn`` must keep no data outside the model, where that cannot be checked.
+
+    >>> from torch.utils.data import TensorDataset
+    >>> model, data = nn.Linear(3, 1), TensorDataset(torch.randn(500, 3), torch.randn(500, 1))
+    >>> trainer = Trainer(model, torch.optim.SGD(model.parameters(), lr=0.1), data,
+    ...                   lambda model, batch: (model(batch[0]) - batch[1]) ** 2,
+    ...                   epsilon=3.0, delta=1e-5, epochs=2, batch_size=100, max_grad_norm=1.0)
+    >>> trainer.fit(progress=False)
+    >>> 2.97 <= trainer.ledger.epsilon() <= 3.0
+    True
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        dataset: Any,
+        loss_fn: LossFn,
+        *,
+        batch_size: int,
+        max_grad_norm: float,
+        epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        delta: float | None = None,
+        epochs: float | None = None,
+        steps: int | None = None,
+        scheduler: LRScheduler | None = None,
+        ledger: Ledger | None = None,
+        units: int | None = None,
+        seed: int | None = None,
+        physical_batch_size: int | None = None,
+    ) -> None:
+        check_model(model, loss_fn)
+        _check_optimizer(optimizer)
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self._loss_fn, self._reader = loss_fn, Reader(dataset)
+        if not set(map(id, self._trained().values())) & set(map(id, model.parameters())):
+            raise ValueError(
+                "optimizer holds no trainable parameter of model; build it from model.parameters()"
+            )
+        if self._reader.size == 0 and units is None:
+            raise ValueError("dataset is empty; it needs at least one row")
+        if ledger is not None and not isinstance(ledger, Ledger):
+            raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+        if delta is None and ledger is not None:
+            delta = ledger.delta
+        delta = checks.number("delta", delta, "above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1)
+        self._seed = None if seed is None else checks.whole("seed", seed, least=0)
+        if physical_batch_size is not None:
+            physical_batch_size = checks.whole("physical_batch_size", physical_batch_size, least=1)
+        self._physical_batch_size = physical_batch_size
+        self._plan = Plan.make(
+            units=self._reader.size if units is None else units,
+            batch_size=batch_size,
+            max_grad_norm=max_grad_norm,
+            epochs=epochs,
+            steps=steps,
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            delta=delta,
+        )
+        self._ledger = ledger if ledger is not None else Ledger(epsilon=epsilon or math.inf, delta=delta)
+        self._ledger.check(self._plan.event)
+        _check_scheduler(scheduler)
+        if self._ledger.delta * self._plan.units > 1:
+            warnings.warn(
+                f"delta is {self._ledger.delta:g}, above 1/{self._plan.units}, so the guarantee would allow "
+                f"some rows to be published whole; use a delta well below {1 / self._plan.units:.1g}",
+                stacklevel=2,
+            )
+        self._reservation: Reservation | None = None
+        self._rng: SecureRandom
+
+    # Read-only, since changing one of these alone would make epsilon false.
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._ledger
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self._plan.noise_multiplier
+
+    @property
+    def max_grad_norm(self) -> float:
+        return self._plan.max_grad_norm
+
+    @property
+    def sample_rate(self) -> float:
+        return self._plan.sample_rate
+
+    @property
+    def steps(self) -> int:
+        """The number of steps planned."""
+        return self._plan.steps
+
+    @property
+    def steps_taken(self) -> int:
+        return self._reservation.taken if self._reservation else 0
+
+    def step(self) -> None:
+        """Sample, clip, charge, add noise and update. A step past the plan raises ``BudgetExceeded``.
+
+        Nothing is returned, because the loss and the size of the sample are private.
+        """
+        _check_scheduler(self.scheduler)
+        if self._reservation is None:
+            # Runs that share a ledger must not share noise, even if they share a seed.
+            self._rng = SecureRandom(seed=self._seed, stream=f"run {len(self._ledger.charges)}")
+        else:
+            self._reservation.require_step()
+        # The optimizer must meet no gradient but ours, even on a parameter that has since been frozen.
+        self.optimizer.zero_grad(set_to_none=True)
+        parameters = self._trained()
+        sums = self._clipped_sums(parameters)
+
+        # Reserved only now, so that a model that is refused has cost nothing.
+        if self._reservation is None:
+            self._reservation = self._ledger.reserve(
+                self._plan.step_event, steps=self._plan.steps, seeded=self._seed is not None
+            )
+        self._reservation.spend()
+        self._plan.privatise_(sums, self._rng)
+        self.optimizer.zero_grad(set_to_none=True)
+        for parameter, mean in zip(parameters.values(), sums, strict=True):
+            # Fused optimizers need the gradient to be laid out as the parameter is.
+            alike = mean.dtype == parameter.dtype and mean.stride() == parameter.stride()
+            parameter.grad = mean if alike else torch.empty_like(parameter).copy_(mean)
+        self.optimizer.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
+
+    def fit(self, *, progress: bool = True) -> None:
+        """Take the remaining steps, with a bar that shows the time left and the epsilon spent."""
+        if self._reservation is not None:
+            self._reservation.require_step()
+        with tqdm(total=self.steps, initial=self.steps_taken, unit="step", disable=not progress) as bar:
+            due = 0.0
+            while self.steps_taken < self.steps:
+                self.step()
+                now = time.monotonic()
+                if progress and (now >= due or self.steps_taken == self.steps):
+                    bar.set_postfix_str(f"epsilon {round_up(self._ledger.epsilon(), 3)}", refresh=False)
+                    due = now + max(0.2, 100 * (time.monotonic() - now))  # Accounting gets 1% of the time.
+                bar.update()
+
+    def statement(self) -> Statement:
+        """The guarantee for everything on the ledger. This run counts in full, even if it stopped early."""
+        return Statement(
+            epsilon=self._ledger.planned_epsilon(),
+            delta=self._ledger.delta,
+            units=self._plan.units,
+            charges=tuple(map(repr, self._ledger.charges)),
+            seeded=self._ledger.seeded,
+        )
+
+    def _trained(self) -> dict[str, Tensor]:
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        held = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        unique = {id(parameter): parameter for parameter in held if parameter.requires_grad}
+        return {names.get(key, f"optimizer[{i}]"): p for i, (key, p) in enumerate(unique.items())}
+
+    def _clipped_sums(self, parameters: dict[str, Tensor]) -> list[Tensor]:
+        clipper = Clipper(
+            self.model,
+            self._loss_fn,
+            parameters,
+            max_grad_norm=self._plan.max_grad_norm,
+            rng=self._rng,
+            physical_batch_size=self._physical_batch_size,
+        )
+        rows = self._plan.sample(self._reader.size, self._rng)
+        # For augmentation in the data set. The clipper reseeds again, as a data set may set a seed.
+        with secret_torch_rngs(self._rng, clipper.devices), seeded_python_rngs(self._rng.secret(64)):
+            for batch in self._reader.read(rows):
+                clipper.add(batch.to(clipper.devices[0]))
+        return list(clipper.sums().values())
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+    if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
+        raise TypeError(
+            f"optimizer is {type(optimizer).__name__}, which needs more than a dense gradient; "
+            "use one such as SGD or Adam"
+        )
+
+
+def _check_scheduler(scheduler: object) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(
+            "scheduler is ReduceLROnPlateau, which needs a metric; leave it out, and step it yourself "
+            "between calls to trainer.step() with a metric from public data"
+        )
+    if scheduler is not None and not callable(getattr(scheduler, "step", None)):
+        raise TypeError(f"scheduler is a {type(scheduler).__name__}; it must have a step() method")
