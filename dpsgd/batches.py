@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +58,12 @@ def _holds_numbers(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Batch:
+    """Some rows of some tensors. They are copied only when loaded, so selecting from a data set is free."""
+
     tensors: tuple[Tensor, ...]
     nesting: Nesting
+    rows: Tensor
+    device: torch.device | None = None  # Where to load them, if not where they are.
 
     @classmethod
     def of(cls, value: Any) -> Batch:
@@ -70,21 +74,24 @@ class Batch:
                 f"batch holds tensors of shapes {[tuple(t.shape) for t in tensors]}; it needs at least one, "
                 "and the first dimension of each must be the number of examples"
             )
-        return cls(tuple(tensors), nesting)
+        return cls(tuple(tensors), nesting, torch.arange(len(tensors[0]), device="cpu"))
 
     def __len__(self) -> int:
-        return len(self.tensors[0])
+        return len(self.rows)
 
     @property
     def example_shapes(self) -> tuple[tuple[torch.Size, torch.dtype], ...]:
         return tuple((t.shape[1:], t.dtype) for t in self.tensors)
 
-    def take(self, rows: Tensor) -> Batch:
-        """A copy of ``rows``, which a model may then overwrite."""
-        return Batch(tuple(t.index_select(0, rows.to(t.device)) for t in self.tensors), self.nesting)
+    def select(self, positions: Tensor | list[int]) -> Batch:
+        return replace(self, rows=self.rows[positions])
 
     def to(self, device: torch.device) -> Batch:
-        return Batch(tuple(t.to(device) for t in self.tensors), self.nesting)
+        return replace(self, device=device)
+
+    def load(self) -> list[Tensor]:
+        """A fresh copy, which a model may overwrite."""
+        return [t.index_select(0, self.rows.to(t.device)).to(self.device) for t in self.tensors]
 
     def nest(self, tensors: Iterable[Tensor]) -> Any:
         return self.nesting.fill(iter(tensors))

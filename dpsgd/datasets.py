@@ -1,5 +1,6 @@
 """Reading sampled rows from a user's data set, a bounded amount at a time."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from accountants import SecureRandom
 from dpsgd.batches import Batch, Nesting, flatten
+from dpsgd.global_rngs import secret_torch_rngs, seeded_python_rngs
 
 _BLOCK_BYTES = 64 << 20
 
@@ -42,31 +45,34 @@ class Reader:
         elif isinstance(dataset, Tensor):
             self._whole = Batch.of(dataset)
 
-    def read(self, rows: Tensor) -> Iterator[Batch]:
+    def read(self, rows: Tensor, rng: SecureRandom, devices: list[torch.device]) -> Iterator[Batch]:
         if self._rows is not None:
             rows = self._rows[rows]
-        if self._whole is None:
-            yield from self._read_singly(rows.tolist())
-        elif len(rows):
-            row_bytes = sum(t[0].numel() * t.element_size() for t in self._whole.tensors)
-            yield from map(self._whole.take, rows.split(max(_BLOCK_BYTES // max(row_bytes, 1), 1)))
+        if self._whole is not None:
+            yield self._whole.select(rows)
+            return
+        pending = deque(rows.tolist())
+        while pending:
+            with secret_torch_rngs(rng, devices), seeded_python_rngs(rng.secret(64)):  # For augmentation.
+                batches = self._read_block(pending)
+            yield from batches
 
-    def _read_singly(self, rows: list[int]) -> Iterator[Batch]:
+    def _read_block(self, pending: deque[int]) -> list[Batch]:
         groups: dict[tuple[Nesting, Hashable], list[list[Tensor]]] = {}
         held = 0
-        for count, row in enumerate(rows, 1):
+        while pending and held < _BLOCK_BYTES:
             tensors: list[Tensor] = []
-            nesting = flatten(self._dataset[row], tensors, "dataset[i]")
+            nesting = flatten(self._dataset[pending.popleft()], tensors, "dataset[i]")
             if not tensors:
                 raise TypeError("dataset[i] holds no tensor; return a tensor, or a tuple or dict of them")
             # Copied now, since a data set that reuses one buffer would make every example its last.
             example = [t.clone() for t in tensors]
             groups.setdefault((nesting, tuple((t.shape, t.dtype) for t in example)), []).append(example)
             held += sum(t.nbytes for t in example)
-            if held >= _BLOCK_BYTES or count == len(rows):
-                for (nesting, _), examples in groups.items():
-                    yield Batch(tuple(map(torch.stack, zip(*examples, strict=True))), nesting)
-                groups, held = {}, 0
+        return [
+            Batch.of(nesting.fill(map(torch.stack, zip(*examples, strict=True))))
+            for (nesting, _), examples in groups.items()
+        ]
 
 
 def _check(dataset: Any) -> None:

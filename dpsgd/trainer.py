@@ -18,8 +18,8 @@ from accountants.statement import round_up
 from dpsgd.clipping.engine import Clipper
 from dpsgd.clipping.forward import LossFn
 from dpsgd.clipping.guard import check_model
+from dpsgd.clipping.sums import ClippedSum
 from dpsgd.datasets import Reader
-from dpsgd.global_rngs import secret_torch_rngs, seeded_python_rngs
 from dpsgd.plan import Plan
 
 
@@ -156,8 +156,7 @@ class Trainer:
             self._rng = SecureRandom(seed=self._seed, stream=f"run {len(self._ledger.charges)}")
         else:
             self._reservation.require_step()
-        # The optimizer must meet no gradient but ours, even on a parameter that has since been frozen.
-        self.optimizer.zero_grad(set_to_none=True)
+        self._drop_gradients()  # To free their memory.
         parameters = self._trained()
         sums = self._clipped_sums(parameters)
 
@@ -167,9 +166,9 @@ class Trainer:
                 self._plan.step_event, steps=self._plan.steps, seeded=self._seed is not None
             )
         self._reservation.spend()
-        self._plan.privatise_(sums, self._rng)
-        self.optimizer.zero_grad(set_to_none=True)
-        for parameter, mean in zip(parameters.values(), sums, strict=True):
+        self._plan.privatise_(sums.buffers, self._rng)
+        self._drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
+        for parameter, mean in zip(parameters.values(), sums.totals.values(), strict=True):
             # Fused optimizers need the gradient to be laid out as the parameter is.
             alike = mean.dtype == parameter.dtype and mean.stride() == parameter.stride()
             parameter.grad = mean if alike else torch.empty_like(parameter).copy_(mean)
@@ -201,13 +200,19 @@ class Trainer:
             seeded=self._ledger.seeded,
         )
 
+    def _held(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._held():
+            parameter.grad = None
+
     def _trained(self) -> dict[str, Tensor]:
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        held = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        unique = {id(parameter): parameter for parameter in held if parameter.requires_grad}
+        unique = {id(parameter): parameter for parameter in self._held() if parameter.requires_grad}
         return {names.get(key, f"optimizer[{i}]"): p for i, (key, p) in enumerate(unique.items())}
 
-    def _clipped_sums(self, parameters: dict[str, Tensor]) -> list[Tensor]:
+    def _clipped_sums(self, parameters: dict[str, Tensor]) -> ClippedSum:
         clipper = Clipper(
             self.model,
             self._loss_fn,
@@ -217,11 +222,9 @@ class Trainer:
             physical_batch_size=self._physical_batch_size,
         )
         rows = self._plan.sample(self._reader.size, self._rng)
-        # For augmentation in the data set. The clipper reseeds again, as a data set may set a seed.
-        with secret_torch_rngs(self._rng, clipper.devices), seeded_python_rngs(self._rng.secret(64)):
-            for batch in self._reader.read(rows):
-                clipper.add(batch.to(clipper.devices[0]))
-        return list(clipper.sums().values())
+        for batch in self._reader.read(rows, self._rng, clipper.devices):
+            clipper.add(batch.to(clipper.devices[0]))
+        return clipper.finish()
 
 
 def _check_optimizer(optimizer: object) -> None:

@@ -41,6 +41,10 @@ class _Learnt:
 
 _LEARNT: WeakKeyDictionary[nn.Module, _Learnt] = WeakKeyDictionary()
 
+# glibc keeps free memory up to twice the largest block under 32 MiB that it has freed. Without one such
+# block, the changing sizes of Poisson batches have it return pages and fault them in again at every step.
+torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
 
 def clipped_grad_sum(
     model: nn.Module, loss_fn: LossFn, batch: Any, *, max_grad_norm: float
@@ -67,7 +71,7 @@ def clipped_grad_sum(
     parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
     clipper = Clipper(model, loss_fn, parameters, max_grad_norm=max_grad_norm, rng=SecureRandom())
     norms = clipper.add(Batch.of(batch))
-    return clipper.sums(), norms
+    return clipper.finish().totals, norms
 
 
 class Clipper:
@@ -106,7 +110,7 @@ class Clipper:
     def add(self, batch: Batch) -> Tensor:
         """Add every example of ``batch``, and return their norms."""
         norms = torch.zeros(len(batch), dtype=self._sum.dtype, device=self._sum.device)
-        pending = [torch.arange(len(batch))] if len(batch) else []
+        pending = [torch.arange(len(batch), device="cpu")] if len(batch) else []
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(secret_torch_rngs(self._rng, self.devices))
@@ -120,15 +124,15 @@ class Clipper:
                 raise
         return norms
 
-    def sums(self) -> dict[str, Tensor]:
+    def finish(self) -> ClippedSum:
         self._problem.guard.finish()
-        return self._sum.totals
+        return self._sum
 
     def _add_some(self, batch: Batch, rows: Tensor, norms: Tensor) -> list[Tensor]:
         """Add ``rows``, or return them in groups to try again."""
         if self._refusal is not None or len(rows) == 1:
             for row in rows.split(1):
-                grads = example_gradient(self._problem, batch.take(row))
+                grads = example_gradient(self._problem, batch.select(row))
                 with full_precision(self._sum.device):
                     norms[row] = self._sum.add_example(grads)
             self._warn()  # Only now: had the loop failed too, the fault would be the model's.
@@ -143,8 +147,8 @@ class Clipper:
 
         fast = Vectorised(self._problem, measure=most is None)
         try:
-            fast.run(batch.take(rows))
-            self._verify(fast, batch, rows)
+            fast.run(batch.select(rows))
+            self._verify(fast, batch.select(rows))
         except Diverged as branch:
             return [rows[branch.values == value] for value in branch.values.unique()]
         except UnsafeModel:
@@ -164,13 +168,13 @@ class Clipper:
             self._learnt.example_bytes[shapes] = held // len(rows) + 1
         return []
 
-    def _verify(self, fast: Vectorised, batch: Batch, rows: Tensor) -> None:
+    def _verify(self, fast: Vectorised, batch: Batch) -> None:
         """Compare the routes whenever a pass calls a new set of functions, as a new branch does."""
         signature = (self._setting, frozenset(fast.calls))
         agrees = self._learnt.agrees.get(signature)
         if agrees is None:
             try:
-                agrees = routes_agree(self._problem, batch.take(rows))
+                agrees = routes_agree(self._problem, batch)
             except Diverged:
                 agrees = False
         if agrees is not None:

@@ -10,7 +10,7 @@ from dpsgd.errors import UnsafeModel
 
 def example_gradient(problem: Problem, example: Batch) -> dict[str, Tensor]:
     """The gradient of a batch of one, for the parameters that it reaches."""
-    loss = Forward(problem).loss(example.nest(example.tensors))
+    loss = Forward(problem).loss(example.nest(example.load()))
     if not loss.requires_grad:
         return {}
     _refuse_reentrant_checkpoints(loss)

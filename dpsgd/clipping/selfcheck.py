@@ -23,18 +23,18 @@ def routes_agree(problem: Problem, batch: Batch) -> bool | None:
     """Whether a few examples get the same gradient both ways. None if they had none to compare."""
     problem = replace(problem, dropout=False)
     devices = [parameter.device for parameter in problem.parameters.values()]
-    rows = torch.tensor(sorted({0, len(batch) // 2, len(batch) - 1}))
+    rows = sorted({0, len(batch) // 2, len(batch) - 1})
 
     # Any other randomness is made the same on both routes. Nothing computed here is summed.
     fast = Vectorised(problem)
     with secret_torch_rngs(SecureRandom(seed=0), devices):
-        fast.run(batch.take(rows), randomness="same")
+        fast.run(batch.select(rows), randomness="same")
     tolerance = max(_TOLERANCES.get(dtype, _HALF_PRECISION_TOLERANCE) for dtype in fast.dtypes)
 
     compared = False
-    for i, row in enumerate(rows.split(1)):
+    for i, row in enumerate(rows):
         with secret_torch_rngs(SecureRandom(seed=0), devices):
-            expected = example_gradient(problem, batch.take(row))
+            expected = example_gradient(problem, batch.select([row]))
         size = error = 0.0
         with full_precision(devices[0]):
             for name, parameter in problem.parameters.items():

@@ -1,6 +1,7 @@
 """Clipping and summing. The bound on one example's influence is enforced here and nowhere else."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
@@ -14,6 +15,7 @@ from dpsgd.kernels.reference import squared_norms
 # An example whose rounding allowance is above this share of its squared norm has its gradient formed
 # directly. Below it, the allowance is added to the norm, which then errs upward by at most half of it.
 _MOST_ALLOWANCE = 0.01
+_ALIGNMENT = 64
 
 
 def check_max_grad_norm(value: object) -> float:
@@ -56,12 +58,21 @@ class ClippedSum:
 
     def __init__(self, parameters: Mapping[str, Tensor], max_grad_norm: float) -> None:
         self._bound = max_grad_norm
+        # The totals are views of one flat buffer for each device and type, to be noised in one sweep.
+        sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
+        places = []
+        for parameter in parameters.values():
+            kind = parameter.device, working_dtype(parameter)
+            places.append((kind, sizes[kind]))
+            sizes[kind] += math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
+        buffers = {kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()}
+        self.buffers = list(buffers.values())
         self.totals = {
-            name: torch.zeros(p.shape, dtype=working_dtype(p), device=p.device)
-            for name, p in parameters.items()
+            name: buffers[kind][start : start + parameter.numel()].view(parameter.shape)
+            for (name, parameter), (kind, start) in zip(parameters.items(), places, strict=True)
         }
-        self.device = next(iter(self.totals.values())).device
-        wide = any(total.dtype == torch.float64 for total in self.totals.values())
+        self.device = self.buffers[0].device
+        wide = any(total.dtype == torch.float64 for total in self.buffers)
         self.dtype = torch.float64 if wide else torch.float32
 
     def add_records(self, records: Mapping[str, Record], size: int) -> Tensor:

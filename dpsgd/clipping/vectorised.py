@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack as _outside_vmap
 from torch.autograd.graph import disable_saved_tensors_hooks
 
 from dpsgd.batches import Batch
@@ -39,23 +40,6 @@ class Diverged(BaseException):
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
-
-
-class _Unbatched(torch.autograd.Function):
-    """Calls ``run`` outside vmap, on tensors whose first axis is the example."""
-
-    @staticmethod
-    def forward(run: Any, batched_result: bool, *tensors: Tensor) -> Tensor:
-        raise Unsupported("a rule was reached outside vmap")
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Nothing to save: autograd records the calls inside ``run``."""
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, run: Any, batched_result: bool, x: Tensor, _: Tensor) -> Any:
-        x = x.expand(info.batch_size, *x.shape) if dims[2] is None else x.movedim(dims[2], 0)
-        return run(x), 0 if batched_result else None
 
 
 class _Tap(torch.autograd.Function):
@@ -101,8 +85,8 @@ class Vectorised(Forward):
         self.batch_size = len(batch)
         self._rng_states = [generator.get_state() for generator in self._generators]
 
-        def one(index: Tensor, *tensors: Tensor) -> Tensor:
-            self._index, self._level = index, _functorch.maybe_get_level(index)
+        def one(*tensors: Tensor) -> Tensor:
+            self._level = _functorch.maybe_get_level(tensors[0])
             return self.loss(batch.nest(t[None] for t in tensors))
 
         with ExitStack() as stack:
@@ -111,7 +95,7 @@ class Vectorised(Forward):
             # That warning asks for a bug report to PyTorch, about a vmap that the user never called.
             _functorch._set_vmap_fallback_warning_enabled(False)
             stack.callback(_functorch._set_vmap_fallback_warning_enabled, True)
-            losses = torch.vmap(one, randomness=randomness)(torch.arange(len(batch)), *batch.tensors)
+            losses = torch.vmap(one, randomness=randomness)(*batch.load())
         if not losses.requires_grad:
             return
         parameters = self.problem.parameters
@@ -157,22 +141,26 @@ class Vectorised(Forward):
         if name is None:
             return value
         if name not in self._stand_ins:
-
-            def leaf(_: Tensor) -> Tensor:
+            with _outside_vmap():
                 self._leaves[name] = value.detach().expand(self.batch_size, *value.shape).requires_grad_()
-                return self._leaves[name]
-
-            self._stand_ins[name] = self.unbatched(leaf, self._index)
+            self._stand_ins[name] = _functorch._add_batch_dim(self._leaves[name], 0, self._level)
         return self._stand_ins[name]
 
     def unbatched(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """``run`` on all the examples' ``x`` at once. It must not mix them."""
-        return _Unbatched.apply(run, True, self.swap(x), self._index)
+        x = self._unwrapped(self.swap(x))
+        with _outside_vmap():
+            y = run(x)
+        return _functorch._add_batch_dim(y, 0, self._level)
 
     def tap(self, y: Tensor, x: Tensor, record: Callable[[Tensor, Tensor], None]) -> Tensor:
         """``y``, which will call ``record(x, gradient of y)`` in the backward pass."""
         self.dtypes.add(y.dtype)
         return _Tap.apply(y, self._anchor, x.detach(), record)
+
+    def _unwrapped(self, x: Tensor) -> Tensor:
+        """``x`` for every example: (B, *x.shape)."""
+        return _functorch._remove_batch_dim(x, self._level, self.batch_size, 0)
 
     def _common_value(self, x: Tensor) -> Tensor:
         # Splitting reruns the pass. Were the value random, keeping only the runs in which all examples
@@ -182,11 +170,7 @@ class Vectorised(Forward):
                 raise Unsupported("the model branches on a tensor after drawing random numbers")
         if x.is_floating_point() or x.numel() != 1:
             raise Unsupported("the model turns a tensor into a Python number")
-
-        def agreed(values: Tensor) -> Tensor:
-            values = values.reshape(-1)
-            if not bool((values == values[0]).all()):
-                raise Diverged(values.cpu())
-            return values[0]
-
-        return _Unbatched.apply(agreed, False, x, self._index)
+        values = self._unwrapped(x).reshape(-1).cpu()
+        if not (values == values[0]).all():
+            raise Diverged(values)
+        return values[0]
