@@ -1,0 +1,50 @@
+"""The IDX files in which MNIST and Fashion-MNIST are published, gzipped or not."""
+
+import gzip
+import math
+import struct
+import zlib
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hushgrad.errors import UserError
+
+_MAX_BYTES = 1 << 31
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def open_plain(path: Path) -> IO[bytes]:
+    """Open ``path`` decompressed. Its name is no guide, as browsers unzip files and keep the ``.gz``."""
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
+
+
+def read_idx(path: Path, item_shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """An array of shape (N, *item_shape)."""
+    dims = 1 + len(item_shape)
+    damaged = UserError(f"{path} is truncated or damaged; download or copy it again")
+    try:
+        with open_plain(path) as file:
+            header = file.read(4 + 4 * dims)
+            if len(header) < 4 + 4 * dims:
+                raise damaged
+            if header[:4] != _UNSIGNED_BYTES + bytes([dims]):
+                kind = "images" if item_shape else "labels"
+                raise UserError(f"{path} is not an IDX file of {kind}; check that it is the right file")
+            shape = struct.unpack(f">{dims}I", header[4:])
+            if shape[1:] != item_shape:
+                raise UserError(f"{path} holds images of shape {shape[1:]}; they must be {item_shape}")
+            if not 0 < math.prod(shape) <= _MAX_BYTES:
+                raise UserError(f"{path} says that it holds {shape[0]} items; it needs 1 or more, in 2 GiB")
+            body = file.read(math.prod(shape) + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise damaged from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}; check data.path") from None
+    if len(body) != math.prod(shape):
+        raise damaged
+    return np.frombuffer(body, np.uint8).reshape(shape)
