@@ -87,7 +87,7 @@ class Loss:
         """Discretise by "connect the dots" (Doroshenko et al. 2022): the split pair dominates this one."""
         # A spare cell at each end, so that rounding cannot push an atom off the lattice.
         first, last = math.floor(self.low / spacing) - 1, math.ceil(self.high / spacing) + 1
-        losses = np.arange(first, last + 1) * spacing
+        losses = (first + np.arange(last - first + 1, dtype=np.float64)) * spacing
         base_p, log_q = self._base.log_masses(self._unsampled(losses))
         empty = np.isneginf(log_q) | np.isneginf(base_p)
         mean_loss = np.where(empty, losses[:-1], self._sampled(base_p - log_q))

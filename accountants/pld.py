@@ -42,7 +42,7 @@ def bounds(queries: Counter[Query], delta: float) -> tuple[float, float]:
     terms = [(Loss(query, tail=tail), count) for query, count in queries.items()]
     guess, removal = _plan(terms, delta, removal=True)
     _, addition = _plan(terms, delta, removal=False)
-    span = max(part.high - part.low for part in (removal, addition, *(loss for loss, _ in terms)))
+    span = max(removal.high - removal.low, addition.high - addition.low, *(x.high - x.low for x, _ in terms))
     if not 1e-12 < span < 1e9:
         return 0.0, math.inf
     finest = span / _MAX_CELLS

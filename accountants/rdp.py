@@ -11,9 +11,7 @@ from accountants.convolution import log_sum
 from accountants.events import Gaussian, Query
 from accountants.losses import Floats, pure_epsilon
 
-ORDERS = np.concatenate(
-    [np.arange(11, 110) / 10, np.arange(11, 64), np.round(2 ** np.arange(6, 13.1, 0.25))]
-)
+ORDERS = np.concatenate([np.arange(11, 110) / 10, np.arange(11, 64), np.round(2 ** np.arange(6, 13.1, 0.25))])
 
 _SERIES_TERMS = 256
 _ROUND_OFF = 1e-14  # Added to each log moment, which is the log of a sum near 1.

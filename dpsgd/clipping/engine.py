@@ -100,7 +100,7 @@ class Clipper:
         self._learnt = _LEARNT.setdefault(model, _Learnt())
         self._refusal: str | None = None
         # What is trained, how and where: a change in any of it makes this a new model.
-        self._setting = (
+        self._setting: tuple[Any, ...] = (
             getattr(loss_fn, "__code__", type(loss_fn)),
             torch.is_autocast_enabled(self._sum.device.type),
             frozenset((name, p.dtype, p.device) for name, p in parameters.items()),

@@ -27,7 +27,8 @@ _REMEDY = "Move that update out of the forward pass, and base it on public data 
 
 _IN_PLACE_OPERATORS = frozenset(
     ["__set__", "__setitem__"]
-    + [f"__i{op}__" for op in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()]
+    + [f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")]
+    + [f"__i{op}__" for op in ("and", "or", "xor", "lshift", "rshift")]
 )
 
 
@@ -66,7 +67,7 @@ def _known_problem(module: nn.Module) -> str | None:
         return "stores statistics of the data without noise. Build it with track_running_stats=False"
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         return f"has max_norm={module.max_norm}, which rewrites the rows that the data uses. Set it to None"
-    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():  # type: ignore[misc]
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         return "has no weights yet. Run the model once on zeros to create them"
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return "would combine gradients outside the clipping. Pass the module that it wraps, in one process"
@@ -193,7 +194,7 @@ class Guard:
                 continue
             before = saved if mapping else dict(enumerate(saved))
             for key, value in live.items() if mapping else enumerate(live):
-                name = place.name or key
+                name = place.name or str(key)
                 if name not in _recomputed(place.module) and self._holds_data(value, before.get(key)):
                     found = found or _Place(place.path, place.module, name)
             live.clear()

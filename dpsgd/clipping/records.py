@@ -109,7 +109,7 @@ class Outer:
             total.addmm_(left, right)
 
     def cheapest(self) -> Outer | Dense:
-        if _gram_is_cheaper(*self.left.shape[1:], self.right.shape[2]):
+        if _gram_is_cheaper(self.left.shape[1], self.left.shape[2], self.right.shape[2]):
             return self
         grads, squared = kernels.tile_norms(self.left, self.right)
         return Dense(grads.flatten(1), self.channels_last, squared)
@@ -162,7 +162,9 @@ class Tied:
         picked = left.gather(2, self.rows.ids[:, None].expand(-1, left.shape[1], -1))
         cross = (picked * (right @ values.mT)).sum((1, 2))
         # The cross term can cancel the other two. This bounds its terms without their signs.
-        unsigned = picked.abs() * squared_norms(right).sqrt()[..., None] * squared_norms(values).sqrt()[:, None]
+        unsigned = (
+            picked.abs() * squared_norms(right).sqrt()[..., None] * squared_norms(values).sqrt()[:, None]
+        )
         scale = table + linear.abs() + 2 * unsigned.sum((1, 2))
         error = (right.shape[2] + 64) * torch.finfo(right.dtype).eps
         return Norms(table + linear + 2 * cross, allowance + error * scale)

@@ -34,6 +34,8 @@ _NO_GRADIENT = frozenset(
 _TO_PYTHON = frozenset([Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 
+_warn_of_vmap_fallbacks = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
+
 
 class Diverged(BaseException):
     """Examples take different Python branches. Not an Exception, so that a model cannot swallow it."""
@@ -93,8 +95,8 @@ class Vectorised(Forward):
             # A checkpoint would recompute after vmap has ended.
             stack.enter_context(disable_saved_tensors_hooks("the model uses activation checkpointing"))
             # That warning asks for a bug report to PyTorch, about a vmap that the user never called.
-            _functorch._set_vmap_fallback_warning_enabled(False)
-            stack.callback(_functorch._set_vmap_fallback_warning_enabled, True)
+            _warn_of_vmap_fallbacks(False)
+            stack.callback(_warn_of_vmap_fallbacks, True)
             losses = torch.vmap(one, randomness=randomness)(*batch.load())
         if not losses.requires_grad:
             return
@@ -156,7 +158,7 @@ class Vectorised(Forward):
     def tap(self, y: Tensor, x: Tensor, record: Callable[[Tensor, Tensor], None]) -> Tensor:
         """``y``, which will call ``record(x, gradient of y)`` in the backward pass."""
         self.dtypes.add(y.dtype)
-        return _Tap.apply(y, self._anchor, x.detach(), record)
+        return _Tap.apply(y, self._anchor, x.detach(), record)  # type: ignore[no-untyped-call]
 
     def _unwrapped(self, x: Tensor) -> Tensor:
         """``x`` for every example: (B, *x.shape)."""

@@ -1,0 +1,276 @@
+"""Routes, fallbacks and the forms that a batch may take."""
+
+import collections
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
+
+from dpsgd import SlowPathWarning, UnsafeModel, clipped_grad_sum
+from dpsgd.clipping import engine, rules
+from tests.oracle import assert_matches_loop, example_gradients, flat_sum, in_float64
+from tests.zoo import CASES, Net
+
+
+def squared(model, batch):
+    return model(*batch).square()
+
+
+def net(run):
+    return Net(run, a=nn.Linear(4, 4), b=nn.Linear(4, 4)).double()
+
+
+def inputs(size=9):
+    return (torch.randn(size, 4).double(),)
+
+
+def test_a_known_model_takes_one_forward_pass():
+    passes = []
+    model = net(lambda m, x: (passes.append(x.shape), m.a(x))[1])
+    flat_sum(model, squared, inputs(50), 1.0)
+    passes.clear()
+    flat_sum(model, squared, inputs(50), 1.0)
+    assert passes == [(1, 4)]
+
+
+def test_a_large_batch_is_split_without_changing_the_result(monkeypatch):
+    monkeypatch.setattr(engine, "_CPU_BYTES", 0)
+    passes = []
+    model = net(lambda m, x: (passes.append(1), m.b(m.a(x).tanh()))[1])
+    assert_matches_loop(model, squared, inputs(60))
+    passes.clear()
+    flat_sum(model, squared, inputs(60), 1.0)
+    assert 1 < len(passes) < 30
+
+
+def test_a_parameter_held_outside_the_model():
+    model = net(lambda m, x: m.a(x))
+    held = [model.a.weight, model.b.bias]
+    assert_matches_loop(model, lambda m, batch: F.linear(m(*batch), *held).square(), inputs())
+
+
+@pytest.mark.parametrize("size", [2, 40])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: m.a(x) if x.sum() > 0 else m.b(x) if x[0, 0] > 0 else x,
+        lambda m, x: [m.a, m.b][(x.sum() > 0).long()](x),
+        lambda m, x: m.a(x) * m.b(x).argmax().item(),
+    ],
+)
+def test_branches_are_split_and_stay_fast(run, size):
+    model = net(lambda m, x: run(m, x) + m.a.bias)
+    assert_matches_loop(model, squared, inputs(size))
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class Scaled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, scale):
+        return x * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, scale = ctx.saved_tensors
+        return grad * scale, (grad * x).sum(0)
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")  # The route depends on the version of torch.
+def test_a_parameter_given_to_a_custom_function():
+    assert_matches_loop(net(lambda m, x: Scaled.apply(m.a(x), m.b.bias)), squared, inputs())
+
+
+def gradient_penalty(m, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(m.a(x).tanh().sum(), x, create_graph=True)[0]
+
+
+def swallows_errors(m, x):
+    try:
+        return m.a(x) * x.sum().item()
+    except Exception:
+        return m.b(x)
+
+
+LOOPED = {
+    "old-style function": lambda m, x: Doubled.apply(m.a(x)),
+    "dynamic shape": lambda m, x: m.a(x)[x > -1].sum(),
+    "python float": swallows_errors,
+    "numpy": lambda m, x: m.a(torch.from_numpy(x.numpy())),
+    "gradient penalty": gradient_penalty,
+    "inner vmap": lambda m, x: torch.vmap(m.a)(x.expand(3, 4)),
+}
+
+
+@pytest.mark.parametrize("name", LOOPED)
+def test_what_vmap_cannot_do_takes_the_loop_and_says_so_once(name):
+    model = net(LOOPED[name])
+    with pytest.warns(SlowPathWarning, match="Reason") as caught:
+        assert_matches_loop(model, squared, inputs())
+    assert len(caught) == 1
+    assert_matches_loop(model, squared, inputs(7))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_reaches_the_real_parameter_and_takes_the_loop():
+    model = nn.Sequential(torch.jit.trace(nn.Linear(4, 4).double(), inputs(1)), nn.Linear(4, 2).double())
+    with pytest.warns(SlowPathWarning, match="0.weight"):
+        assert_matches_loop(model, squared, inputs())
+
+
+def test_a_compiled_model():
+    assert_matches_loop(torch.compile(net(lambda m, x: m.a(x)), backend="eager"), squared, inputs())
+
+
+def test_a_mistake_of_vmap_is_caught_by_the_comparison(monkeypatch):
+    # Without the rule, vmap honours padding_idx for the first example alone.
+    monkeypatch.delitem(rules.RULES, F.embedding)
+    model, batch, loss_fn = CASES["embedding_padding_idx"]()
+    model, batch = in_float64(model, batch)
+    with pytest.warns(SlowPathWarning, match="differ"):
+        assert_matches_loop(model, loss_fn, batch)
+
+
+def test_a_branch_that_is_first_taken_later_is_compared_too(monkeypatch):
+    monkeypatch.setitem(rules.RULES, torch.tanh, lambda run, x: x)
+    model = net(lambda m, x: m.a(x) if x.sum() > 0 else torch.tanh(m.a(x)))
+    positive = inputs()[0].abs()
+    assert_matches_loop(model, squared, (positive,))
+    with pytest.warns(SlowPathWarning, match="differ"):
+        assert_matches_loop(model, squared, (-positive,))
+
+
+@pytest.mark.parametrize("noise", [nn.Dropout(0.5), nn.Dropout1d(0.5), lambda x: x * torch.rand_like(x)])
+def test_randomness_stays_fast_and_differs_between_examples(noise):
+    model = Net(lambda m, x: noise(m.a(x)), a=nn.Linear(4, 30))
+    _, norms = flat_sum(model, squared, (torch.ones(40, 30, 4),), 1.0)
+    assert len(norms.unique()) > 5
+
+
+def test_attention_with_dropout_stays_fast():
+    layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0.3, batch_first=True)
+    _, norms = flat_sum(layer, squared, (torch.randn(1, 5, 8).expand(9, 5, 8),), 1.0)
+    assert len(norms.unique()) == 9
+
+
+def test_a_random_branch_keeps_its_probability():
+    model = net(lambda m, x: m.a(x) * (1 if torch.rand(()) < 0.2 else 0))
+    with pytest.warns(SlowPathWarning, match="random"):
+        _, norms = flat_sum(model, squared, inputs(1000), 1.0)
+    assert 120 < (norms > 0).sum() < 280
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random])
+def test_python_randomness_does_not_depend_on_how_the_batch_is_split(draw):
+    model = net(lambda m, x: m.a(x.abs() if x.sum() > 0 else -x) * draw())
+    x = torch.ones(20, 4).double() * torch.tensor([1, -1]).repeat(10)[:, None]
+    first, second = (flat_sum(model, squared, (x,), 1.0)[1] for _ in range(2))
+    torch.testing.assert_close(first, first[0].expand(20))
+    assert first[0] != second[0]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: (torch.manual_seed(0), F.dropout(m.a(x)))[1],
+        lambda m, x: m.a(x) * torch.rand(4, generator=torch.Generator()),
+    ],
+)
+def test_known_randomness_is_refused(run):
+    with pytest.raises(UnsafeModel, match="seed="):
+        flat_sum(net(run), squared, inputs(), 1.0)
+
+
+def test_reentrant_checkpointing_is_refused_and_not_given_zero_gradients():
+    model = net(lambda m, x: m.b(checkpoint(m.a, x.clone().requires_grad_(), use_reentrant=True)))
+    with pytest.raises(UnsafeModel, match="use_reentrant=False"):
+        flat_sum(model, squared, inputs(), 1.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("change", [nn.utils.weight_norm, lambda m: prune.l1_unstructured(m, "weight", 0.5)])
+def test_weights_that_a_hook_recomputes(change):
+    model = net(lambda m, x: m.a(x))
+    change(model.a)
+    assert_matches_loop(model, squared, inputs())
+
+
+def test_scalar_and_empty_parameters():
+    parts = dict(s=nn.Parameter(torch.tensor(2.0)), none=nn.Parameter(torch.zeros(0)))
+    model = Net(lambda m, x: x * m.s + m.none.sum(), **parts).double()
+    assert_matches_loop(model, squared, inputs())
+
+
+Pair = collections.namedtuple("Pair", "x y")
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda x: x, lambda b: b),
+        (lambda x: [x], lambda b: b.pop()),
+        (lambda x: Pair(x, None), lambda b: b.x),
+        (lambda x: collections.UserDict(inner={"x": x.numpy()}), lambda b: b["inner"]["x"]),
+    ],
+)
+def test_forms_of_a_batch(pack, unpack):
+    model, batch = net(lambda m, x: m.a(x)), inputs()
+    _, norms = flat_sum(model, lambda m, b: m(unpack(b)).square(), pack(batch[0]), 1.0)
+    torch.testing.assert_close(norms, example_gradients(model, squared, batch).norm(dim=1))
+
+
+def test_the_model_the_batch_and_the_global_generator_are_left_alone():
+    model, batch = net(lambda m, x: F.dropout(m.a(x.mul_(2)))), inputs()
+    model.a.weight.grad = torch.ones(4, 4).double()
+    before = copy.deepcopy((model.state_dict(), batch, torch.get_rng_state()))
+    with torch.no_grad():
+        assert flat_sum(model, squared, batch, 1.0)[0].norm() > 0
+    torch.testing.assert_close((model.state_dict(), batch, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert model.a.weight.grad.eq(1).all()
+    assert model.a.bias.grad is None
+
+
+def test_a_models_own_error_comes_through_unchanged():
+    with pytest.raises(RuntimeError, match=r"\(1x3 and 4x4\)"):
+        flat_sum(net(lambda m, x: m.a(x[:, :3])), squared, inputs(), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(max_grad_norm=0), "max_grad_norm is 0"),
+        (dict(max_grad_norm=float("nan")), "max_grad_norm is nan"),
+        (dict(batch=(torch.zeros(3, 4), torch.zeros(2))), r"\(3, 4\), \(2,\)"),
+        (dict(batch={"x": torch.zeros(3, 4), "text": ["a", "b", "c"]}), r"batch\['text'\]\[0\] is a str"),
+        (dict(batch=()), "at least one"),
+        (dict(loss_fn=nn.MSELoss()), r"function of \(model, batch\)"),
+        (dict(loss_fn=lambda m, b: (m(*b), 1)), "returned a tuple"),
+        (dict(model=nn.Linear(4, 4).requires_grad_(False)), "no trainable parameter"),
+        (dict(model=nn.Linear(4, 4, dtype=torch.cfloat)), "complex64"),
+    ],
+)
+def test_bad_arguments(change, message):
+    arguments = dict(model=nn.Linear(4, 4), loss_fn=squared, batch=(torch.zeros(3, 4),), max_grad_norm=1.0)
+    with pytest.raises((TypeError, ValueError), match=message):
+        clipped_grad_sum(**arguments | change)

@@ -1,0 +1,53 @@
+"""What ships: the wheel, the script, the benchmark and the examples in the docs."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, cwd=ROOT, path=ROOT):
+    command, environment = [sys.executable, *arguments], os.environ | {"PYTHONPATH": str(path)}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_wheel_runs_a_preset_away_from_the_checkout(tmp_path):
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path)  # By way of the source archive.
+    site = tmp_path / "site"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert {p.name for p in site.iterdir() if "dist-info" not in p.name} == {
+        "accountants",
+        "dpsgd",
+        "hushgrad",
+    }
+    found = python("-c", "import hushgrad.config as c; print(c.presets()['digits'])", cwd=tmp_path, path=site)
+    assert found.startswith(str(site))
+    python("-m", "hushgrad", "train", "training.epochs=1", "--out", "run", cwd=tmp_path, path=site)
+    assert (tmp_path / "run/release/model.safetensors").is_file()
+
+
+def test_the_example_script():
+    said = python("scripts/train_dpsgd.py", "configs/digits.yaml")
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", said)[1]) > 80
+    assert 7.9 < float(re.search(r"epsilon ([\d.]+)", said)[1]) <= 8
+
+
+def test_the_benchmark_runs(tmp_path):
+    python("benchmarks/training_step.py", "--workloads", "cnn", "--rounds", "1", "--json", tmp_path / "out")
+    assert len(json.loads((tmp_path / "out").read_text())["quartiles_ms"]["cnn"]) == 3
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/accounting.md"])
+def test_the_python_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
