@@ -32,23 +32,24 @@ def _root(
     """Train PyTorch models with differential privacy."""
 
 
-@app.command(epilog="Example: hushgrad train digits privacy.epsilon=8 --out runs/digits")
+@app.command(
+    short_help="Train a model by DP-SGD.",
+    epilog="Example: hushgrad train digits privacy.epsilon=8 --out runs/digits",
+)
 def train(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for release/ and private/.")],
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[PRESET|FILE.yaml] [KEY=VALUE]...",
-            help=f"Presets: {', '.join(presets())}. The default is {DEFAULT_PRESET}.",
-            show_default=False,
-        ),
+    source: Annotated[
+        str, typer.Argument(metavar="PRESET|FILE.yaml", help=f"Presets: {', '.join(presets())}.")
+    ] = DEFAULT_PRESET,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.", show_default=False)
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the run in DIR once this one has finished.")
     ] = False,
 ) -> None:
     """Train a model by DP-SGD, and write what may be published to DIR/release."""
-    source, *overrides = arguments or [DEFAULT_PRESET]
+    overrides = overrides or []
     if "=" in source and not Path(source).is_file():
         source, overrides = DEFAULT_PRESET, [source, *overrides]
     config = load_config(source, overrides)

@@ -35,7 +35,7 @@ _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 46rem; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1.15rem; margin: 1.6rem 0 .4rem }
 .guarantee { border-left: 4px solid #2a7f62; padding: .6rem 1rem; background: #2a7f6218 }
-table { border-collapse: collapse } li { overflow-wrap: anywhere } ul { margin: 0 }
+table { border-collapse: collapse; width: 100% } li { overflow-wrap: anywhere } ul { margin: 0 }
 th, td { padding: .15rem 2rem .15rem 0; border-bottom: 1px solid #8884 }
 th { text-align: left; font-weight: normal; width: 14rem }
 """

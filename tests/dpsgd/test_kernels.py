@@ -32,6 +32,20 @@ both = pytest.mark.parametrize("module", [reference, triton_norms], ids=["refere
 shapes = pytest.mark.parametrize("shape", [(0, 3, 4, 5), (1, 1, 1, 1), (3, 7, 5, 131), (2, 67, 70, 3)])
 
 
+@pytest.fixture(autouse=True)
+def _mend_the_old_interpreter(monkeypatch):
+    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 no longer allows."""
+    if triton.__version__.startswith("3.6"):
+        interpreter = pytest.importorskip("triton.runtime.interpreter")
+        patch = interpreter._patch_lang_tensor
+
+        def mended(tensor, scope):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", mended)
+
+
 def factors(shape, strided):
     size, length, rows, columns = shape
     if strided:
