@@ -145,7 +145,7 @@ def _read(path: Path) -> dict[str, _Entry]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "indent with spaces" if "'\\t'" in str(error.problem) else "check its indentation and quotes"
         raise UserError(f"{path}, line {line}: not valid YAML ({error.problem}); {fix}") from None
-    except (yaml.YAMLError, UnicodeError, RecursionError):
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
         raise UserError(f"{path} is not YAML text; save it as plain text in UTF-8") from None
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} holds no keys; write lines such as 'preset: {DEFAULT_PRESET}'")

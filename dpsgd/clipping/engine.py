@@ -20,7 +20,7 @@ from dpsgd.clipping.guard import Guard, check_model
 from dpsgd.clipping.loop import example_gradient
 from dpsgd.clipping.records import merge, nbytes
 from dpsgd.clipping.rules import Unsupported
-from dpsgd.clipping.selfcheck import routes_agree
+from dpsgd.clipping.selfcheck import Verdict, compare_routes
 from dpsgd.clipping.sums import ClippedSum, check_max_grad_norm, full_precision
 from dpsgd.clipping.vectorised import Diverged, Vectorised
 from dpsgd.errors import SlowPathWarning, UnsafeModel, reason
@@ -28,13 +28,14 @@ from dpsgd.global_rngs import secret_torch_rngs
 
 _FIRST_BATCH = 4  # Examples in the physical batch that measures memory for a new shape.
 _CPU_BYTES = 128 << 20
+_MOST_COMPARISONS = 5  # Logical batches in which to wait for every gradient to be non-zero once.
 
 
 @dataclass
 class _Learnt:
-    """What is known about a model. It affects the route, never the result, and is kept outside the model."""
+    """What is known about a model. It decides the route, and is kept outside the model."""
 
-    agrees: dict[Hashable, bool] = field(default_factory=dict)
+    verdicts: dict[Hashable, list[Verdict]] = field(default_factory=dict)
     example_bytes: dict[Hashable, int] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
 
@@ -98,7 +99,8 @@ class Clipper:
         self._problem = Problem(model, loss_fn, parameters, Guard(model, loss_fn, parameters), rng.secret(64))
         self._rng, self._physical_batch_size = rng, physical_batch_size
         self._learnt = _LEARNT.setdefault(model, _Learnt())
-        self._refusal: str | None = None
+        self._refused: set[Hashable] = set()
+        self._compared: set[Hashable] = set()
         # What is trained, how and where: a change in any of it makes this a new model.
         self._setting: tuple[Any, ...] = (
             getattr(loss_fn, "__code__", type(loss_fn)),
@@ -120,7 +122,7 @@ class Clipper:
                 while pending:
                     pending += self._add_some(batch, pending.pop(), norms)
             except BaseException:
-                self._problem.guard.restore()
+                self._problem.guard.snapshot.restore()
                 raise
         return norms
 
@@ -130,22 +132,17 @@ class Clipper:
 
     def _add_some(self, batch: Batch, rows: Tensor, norms: Tensor) -> list[Tensor]:
         """Add ``rows``, or return them in groups to try again."""
-        if self._refusal is not None or len(rows) == 1:
-            for row in rows.split(1):
-                grads = example_gradient(self._problem, batch.select(row))
-                with full_precision(self._sum.device):
-                    norms[row] = self._sum.add_example(grads)
-            self._warn()  # Only now: had the loop failed too, the fault would be the model's.
-            return []
-
         shapes = (self._setting, batch.example_shapes)
+        if shapes in self._refused or len(rows) == 1:
+            self._loop(batch, rows, norms, None)
+            return []
         most = self._physical_batch_size or self._fitting(shapes)
         if most is None and len(rows) > _FIRST_BATCH + 1:
             return [rows[_FIRST_BATCH:], rows[:_FIRST_BATCH]]
         if most is not None and len(rows) > most:
             return list(rows.tensor_split(math.ceil(len(rows) / most)))
 
-        fast = Vectorised(self._problem, measure=most is None)
+        fast, refusal = Vectorised(self._problem, measure=most is None), None
         try:
             fast.run(batch.select(rows))
             self._verify(fast, batch.select(rows))
@@ -154,8 +151,13 @@ class Clipper:
         except UnsafeModel:
             raise
         except (Exception, Unsupported) as error:
-            self._refusal = reason(error)
-            return [rows]
+            refusal = reason(error)
+        if refusal is not None:
+            if not fast.branched:  # Or else it is this branch's alone, and must not change others' route.
+                self._refused.add(shapes)
+            del fast
+            self._loop(batch, rows, norms, refusal)
+            return []
         with full_precision(self._sum.device):
             totals = self._sum.totals
             records = {
@@ -171,15 +173,15 @@ class Clipper:
     def _verify(self, fast: Vectorised, batch: Batch) -> None:
         """Compare the routes whenever a pass calls a new set of functions, as a new branch does."""
         signature = (self._setting, frozenset(fast.calls))
-        agrees = self._learnt.agrees.get(signature)
-        if agrees is None:
+        verdicts = self._learnt.verdicts.setdefault(signature, [])
+        unsettled = set(verdicts) <= {Verdict.SAME_SO_FAR} and len(verdicts) < _MOST_COMPARISONS
+        if unsettled and signature not in self._compared:
             try:
-                agrees = routes_agree(self._problem, batch)
+                verdicts.append(compare_routes(self._problem, batch))
             except Diverged:
-                agrees = False
-        if agrees is not None:
-            self._learnt.agrees[signature] = agrees
-        if agrees is False:
+                verdicts.append(Verdict.DIFFERENT)
+            self._compared.add(signature)
+        if Verdict.DIFFERENT in verdicts:
             raise Unsupported("vmap's gradients differ from ordinary ones on this model")
 
     def _fitting(self, shapes: Hashable) -> int | None:
@@ -196,15 +198,17 @@ class Clipper:
             room = max(_CPU_BYTES, 8 * sum(p.nbytes for p in self._problem.model.parameters()))
         return max(room // example_bytes, 1)
 
-    def _warn(self) -> None:
-        if self._refusal is None:
-            return
-        kind = re.sub(r"\d+", "", self._refusal)  # Sizes change from batch to batch.
-        if kind not in self._learnt.warned:
+    def _loop(self, batch: Batch, rows: Tensor, norms: Tensor, refusal: str | None) -> None:
+        for row in rows.split(1):
+            grads = example_gradient(self._problem, batch.select(row))
+            with full_precision(self._sum.device):
+                norms[row] = self._sum.add_example(grads)
+        # Only now: had the loop failed too, the fault would be the model's. Sizes vary between batches.
+        if refusal and (kind := re.sub(r"\d+", "", refusal)) not in self._learnt.warned:
             self._learnt.warned.add(kind)
             warnings.warn(
                 f"{type(self._problem.model).__name__} is clipped in a loop over examples, which gives the "
-                f"same result more slowly. Reason: {self._refusal}.",
+                f"same result more slowly. Reason: {refusal}.",
                 SlowPathWarning,
                 stacklevel=2,
             )

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpsgd.clipping.guard import Guard
 from dpsgd.errors import UnsafeModel
-from dpsgd.global_rngs import seeded_python_rngs
+from dpsgd.global_rngs import generators, seeded_python_rngs
 
 LossFn = Callable[[Any, Any], Tensor]
 
@@ -22,6 +22,7 @@ _DROPOUT: dict[Callable[..., Any], tuple[int, str]] = {
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (10, "dropout_p"),
 }
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _KNOWN_RANDOMNESS = (
     "loss_fn or the model {}, so that one example can shift the random draws of the others. "
     "Leave seeding to the trainer, whose seed= makes a run repeatable."
@@ -48,10 +49,12 @@ class Forward(TorchFunctionMode):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         self.problem = problem
+        self.generators = generators(parameter.device for parameter in problem.parameters.values())
+        self._seeds = self._current_seeds()
 
     def loss(self, example: Any) -> Tensor:
         """The scalar loss of ``example``, a batch of one."""
-        problem, seed = self.problem, torch.initial_seed()
+        problem = self.problem
         try:
             with seeded_python_rngs(problem.python_key), self:
                 loss = problem.loss_fn(problem.model, example)
@@ -61,15 +64,17 @@ class Forward(TorchFunctionMode):
                 loss = loss.mean()
         finally:
             problem.guard.after_forward()
-        if torch.initial_seed() != seed:
-            raise UnsafeModel(_KNOWN_RANDOMNESS.format("calls torch.manual_seed"))
         return loss
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func == _SET_DATA and args[0] is args[1]:  # What a needless model.to(device) does.
+            return None
         self.problem.guard.before(func, args, kwargs)
+        if self._current_seeds() != self._seeds:  # At every call, as fork_rng would hide it by the end.
+            raise UnsafeModel(_KNOWN_RANDOMNESS.format("calls torch.manual_seed"))
         if kwargs.get("generator") is not None:
             raise UnsafeModel(_KNOWN_RANDOMNESS.format("passes its own torch.Generator"))
         if not self.problem.dropout and func in _DROPOUT:
@@ -82,3 +87,6 @@ class Forward(TorchFunctionMode):
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
+
+    def _current_seeds(self) -> list[int]:
+        return [generator.initial_seed() for generator in self.generators]

@@ -154,10 +154,6 @@ def _embedding(
     return run.unbatched(batched, input)
 
 
-def _raw_embedding(run: Vectorised, *args: Any, **kwargs: Any) -> Any:
-    raise Unsupported("the model calls torch.embedding, which vmap gets wrong; F.embedding is fast")
-
-
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     F.linear: _linear,
     torch.addmm: _addmm,
@@ -165,5 +161,4 @@ RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys([torch.matmul, Tensor.matmul, torch.mm, Tensor.mm], _matmul),
     F.conv2d: _conv2d,
     F.embedding: _embedding,
-    torch.embedding: _raw_embedding,
 }

@@ -17,20 +17,19 @@ from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack as _o
 from torch.autograd.graph import disable_saved_tensors_hooks
 
 from dpsgd.batches import Batch
+from dpsgd.clipping.corrections import CORRECTIONS
 from dpsgd.clipping.forward import Forward, Problem
-from dpsgd.clipping.guard import storage_of
+from dpsgd.clipping.provenance import Provenance
 from dpsgd.clipping.records import Dense, Use
 from dpsgd.clipping.rules import RULES, Unsupported
-from dpsgd.global_rngs import generators
+from dpsgd.clipping.snapshot import storage_of, unwrap
 
 # These carry no gradient, so they may see the real parameter.
 _NO_GRADIENT = frozenset(
     [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.detach, Tensor.is_floating_point]
-    + [
-        getattr(Tensor, name).__get__
-        for name in ("shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "data")
-    ]
+    + [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "data")]
 )
+_REQUIRES_GRAD, _GRAD_FN = (getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn"))
 _TO_PYTHON = frozenset([Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 
@@ -75,7 +74,8 @@ class Vectorised(Forward):
         self._stand_ins: dict[str, Tensor] = {}
         # Every tap depends on the anchor, so asking for its gradient runs them all.
         self._anchor = torch.zeros((), requires_grad=True)
-        self._generators = generators(parameter.device for parameter in problem.parameters.values())
+        self._provenance = Provenance(self.generators)
+        self.branched = False
 
     @property
     def allocated(self) -> int:
@@ -85,11 +85,15 @@ class Vectorised(Forward):
     def run(self, batch: Batch, *, randomness: str = "different") -> None:
         """Fill :attr:`uses`."""
         self.batch_size = len(batch)
-        self._rng_states = [generator.get_state() for generator in self._generators]
+        for name, parameter in self.problem.parameters.items():
+            if parameter._backward_hooks:
+                raise Unsupported(f"{name} has a gradient hook")
 
         def one(*tensors: Tensor) -> Tensor:
             self._level = _functorch.maybe_get_level(tensors[0])
-            return self.loss(batch.nest(t[None] for t in tensors))
+            example = [t[None] for t in tensors]
+            self._provenance.mark(t for t in example if not t.is_floating_point())
+            return self.loss(batch.nest(example))
 
         with ExitStack() as stack:
             # A checkpoint would recompute after vmap has ended.
@@ -113,19 +117,26 @@ class Vectorised(Forward):
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _NO_GRADIENT:
             return func(*args, **kwargs)
+        # vmap's tensors deny being in the graph, and a model would then skip its gradient hooks.
+        if func == _REQUIRES_GRAD:
+            return unwrap(args[0]).requires_grad
+        if func == _GRAD_FN and unwrap(args[0]).grad_fn is not None:
+            raise Unsupported("the model has a gradient hook or reads grad_fn")
         if func in _DIFFERENTIATES or _functorch.maybe_current_level() != self._level:
             raise Unsupported("the loss takes derivatives or uses torch.func itself")
         self.calls.add(func)
         if func in _TO_PYTHON and _functorch.is_batchedtensor(args[0]):
             return func(self._common_value(args[0]))
-        rule = RULES.get(func)
+        states = self._provenance.before(args, kwargs)
+        rule = RULES.get(func) or CORRECTIONS.get(func)
         result = NotImplemented if rule is None else rule(self, *args, **kwargs)
         if result is NotImplemented:
             result = func(*self.swap(args), **{key: self.swap(value) for key, value in kwargs.items()})
+        self._provenance.after(states, result)
         if self._allocated is not None:
             for part in result if isinstance(result, tuple) else [result]:
                 storage = storage_of(part) if isinstance(part, Tensor) else None
-                if storage is not None and not self.problem.guard.owns(storage):
+                if storage is not None and not self.problem.guard.snapshot.owner(part):
                     self._allocated[storage.data_ptr()] = storage.nbytes()
         return result
 
@@ -165,13 +176,11 @@ class Vectorised(Forward):
         return _functorch._remove_batch_dim(x, self._level, self.batch_size, 0)
 
     def _common_value(self, x: Tensor) -> Tensor:
-        # Splitting reruns the pass. Were the value random, keeping only the runs in which all examples
-        # agree would make one example's draw depend on the others. So decide before looking at it.
-        for generator, state in zip(self._generators, self._rng_states, strict=True):
-            if not torch.equal(generator.get_state(), state):
-                raise Unsupported("the model branches on a tensor after drawing random numbers")
+        if not self._provenance.is_fixed(x):  # Decided before looking at the value.
+            raise Unsupported("the model branches on a tensor that may be random")
         if x.is_floating_point() or x.numel() != 1:
             raise Unsupported("the model turns a tensor into a Python number")
+        self.branched = True
         values = self._unwrapped(x).reshape(-1).cpu()
         if not (values == values[0]).all():
             raise Diverged(values)

@@ -106,6 +106,13 @@ def gradient_penalty(m, x):
     return torch.autograd.grad(m.a(x).tanh().sum(), x, create_graph=True)[0]
 
 
+def reverses_gradient(m, x):
+    hidden = m.a(x)
+    if hidden.requires_grad:
+        hidden.register_hook(torch.neg)
+    return m.b(hidden)
+
+
 def swallows_errors(m, x):
     try:
         return m.a(x) * x.sum().item()
@@ -119,6 +126,9 @@ LOOPED = {
     "python float": swallows_errors,
     "numpy": lambda m, x: m.a(torch.from_numpy(x.numpy())),
     "gradient penalty": gradient_penalty,
+    "hook on an activation": reverses_gradient,
+    "median of ties": lambda m, x: (m.a.bias / m.a.bias.detach() * x.sign()).median(),
+    "select_scatter": lambda m, x: m.a(x).select_scatter(m.b(x)[:, 0], 1, 2),
     "inner vmap": lambda m, x: torch.vmap(m.a)(x.expand(3, 4)),
 }
 
@@ -136,6 +146,70 @@ def test_what_vmap_cannot_do_takes_the_loop_and_says_so_once(name):
 def test_torchscript_reaches_the_real_parameter_and_takes_the_loop():
     model = nn.Sequential(torch.jit.trace(nn.Linear(4, 4).double(), inputs(1)), nn.Linear(4, 2).double())
     with pytest.warns(SlowPathWarning, match="0.weight"):
+        assert_matches_loop(model, squared, inputs())
+
+
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+@pytest.mark.parametrize(
+    "add_hook",
+    [
+        lambda m: m.a.weight.register_hook(torch.triu),
+        lambda m: m.b.register_full_backward_hook(lambda _, grads, __: (-grads[0],)),
+        lambda m: m.b.register_backward_hook(lambda _, grads, __: tuple(-g for g in grads)),
+    ],
+)
+def test_a_gradient_hook_added_later_is_honoured(add_hook):
+    model = net(lambda m, x: m.b(m.a(x)))
+    assert_matches_loop(model, squared, inputs())
+    add_hook(model)
+    with pytest.warns(SlowPathWarning):
+        assert_matches_loop(model, squared, inputs())
+
+
+@pytest.mark.parametrize("reduce", [torch.max, torch.min, torch.Tensor.max, lambda x: x.max(1).values])
+def test_ties_get_the_same_gradient_on_both_routes(reduce):
+    model = net(lambda m, x: reduce(x * m.a.bias))
+    nn.init.ones_(model.a.bias)
+    assert_matches_loop(model, squared, inputs())
+    assert_matches_loop(model, squared, (inputs()[0].sign(),))
+
+
+def test_index_fill_cannot_reach_another_example():
+    model = net(lambda m, x, index: m.a(x).index_fill(1, index[0], 0.0))
+    batch = (*inputs(), torch.zeros(9, 1, dtype=torch.long))
+    assert_matches_loop(model, squared, batch)
+    batch[1][3] = -1
+    assert_matches_loop(model, squared, batch)
+    batch[1][3] = 5
+    with pytest.raises(IndexError):
+        flat_sum(model, squared, batch, 1.0)
+
+
+def test_a_slow_branch_does_not_change_the_route_of_other_examples():
+    looped = []
+
+    def run(m, x):
+        if x[0, 0] > 0:
+            return m.a(x) * x.sum().item()
+        looped.append(not torch._C._functorch.is_batchedtensor(x))
+        return m.a(x)
+
+    model, x = net(run), -inputs(12)[0].abs()
+    flat_sum(model, squared, (x,), 1.0)
+    looped.clear()
+    x[:2] *= -1
+    with pytest.warns(SlowPathWarning):
+        flat_sum(model, squared, (x,), 1.0)
+    assert looped == [False]
+
+
+def test_the_comparison_waits_for_gradients_that_start_at_zero(monkeypatch):
+    monkeypatch.setitem(rules.RULES, torch.neg, lambda run, x: 2 * -x.detach() + x)
+    model = net(lambda m, x: m.b(torch.neg(m.a(x))))
+    nn.init.zeros_(model.b.weight)
+    assert_matches_loop(model, squared, inputs())
+    nn.init.normal_(model.b.weight)
+    with pytest.warns(SlowPathWarning, match="differ"):
         assert_matches_loop(model, squared, inputs())
 
 
@@ -174,10 +248,34 @@ def test_attention_with_dropout_stays_fast():
     assert len(norms.unique()) == 9
 
 
-def test_a_random_branch_keeps_its_probability():
-    model = net(lambda m, x: m.a(x) * (1 if torch.rand(()) < 0.2 else 0))
+def test_padded_bert_with_dropout_stays_fast():
+    model, (ids, mask, labels), loss_fn = CASES["bert"]()
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.1
+    rows = [0, 1] * 6  # One without padding, and one with.
+    _, norms = flat_sum(model, loss_fn, (ids[rows], mask[rows], labels[rows]), 1.0)
+    assert len(norms.unique()) == 12
+
+
+def overwritten(flag):
+    flag[:1].copy_(torch.rand(1) < 0.2)
+    return flag
+
+
+@pytest.mark.parametrize(
+    "coin",
+    [
+        lambda flag: torch.rand(()) < 0.2,
+        lambda flag: torch.rand_like(flag.float()) < 0.2,
+        lambda flag: flag | (torch.rand(1) < 0.2),
+        overwritten,
+    ],
+)
+def test_a_random_branch_keeps_its_probability(coin):
+    model = net(lambda m, x, flag: m.a(x) * (1 if coin(flag) else 0))
     with pytest.warns(SlowPathWarning, match="random"):
-        _, norms = flat_sum(model, squared, inputs(1000), 1.0)
+        _, norms = flat_sum(model, squared, (*inputs(1000), torch.zeros(1000, dtype=torch.bool)), 1.0)
     assert 120 < (norms > 0).sum() < 280
 
 
@@ -190,10 +288,17 @@ def test_python_randomness_does_not_depend_on_how_the_batch_is_split(draw):
     assert first[0] != second[0]
 
 
+def fixed_projection():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return torch.randn(4)
+
+
 @pytest.mark.parametrize(
     "run",
     [
         lambda m, x: (torch.manual_seed(0), F.dropout(m.a(x)))[1],
+        lambda m, x: m.a(x) * fixed_projection(),
         lambda m, x: m.a(x) * torch.rand(4, generator=torch.Generator()),
     ],
 )

@@ -1,6 +1,7 @@
 """A forward pass that stores data in the model is refused, and the model is left as it was."""
 
 import copy
+import dataclasses
 import types
 
 import numpy as np
@@ -17,6 +18,19 @@ def squared(model, batch):
     return model(*batch).square()
 
 
+@dataclasses.dataclass
+class Meter:
+    total: float = 0.0
+
+    def __call__(self, value):
+        self.total += value
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: float = 0.0
+
+
 class Hoarder(nn.Module):
     def __init__(self, store):
         super().__init__()
@@ -27,6 +41,8 @@ class Hoarder(nn.Module):
         self.plain, self.array, self.number, self.count = torch.zeros(4), np.zeros(4), 0.0, 0
         self.history, self.nested = [], {"inner": [torch.zeros(4)]}
         self.state = types.SimpleNamespace(last=None)
+        self.meters, self.slotted = {"loss": [Meter()]}, Slotted()
+        self.frozen = nn.Parameter(torch.zeros(4), requires_grad=False)
 
     def forward(self, x):
         self.store(self, x[0])
@@ -35,7 +51,7 @@ class Hoarder(nn.Module):
 
 def state(module):
     public = {key: value for key, value in vars(module).items() if not key.startswith("_")}
-    return repr((public, module._buffers, module._parameters))
+    return repr((public, module._buffers, module._parameters, vars(module.weight)))
 
 
 STORES = {
@@ -67,6 +83,14 @@ STORES = {
     "float": lambda m, x: setattr(m, "number", x.sum().item()),
     "list": lambda m, x: m.history.append(x),
     "nested": lambda m, x: m.nested["inner"][0].add_(x),
+    "callable object in a dict": lambda m, x: m.meters["loss"][0](x.sum().item()),
+    "slot": lambda m, x: setattr(m.slotted, "total", x.sum().item()),
+    "attribute of a parameter": lambda m, x: setattr(m.weight, "peak", x.max()),
+    "parameter through an operator": lambda m, x: torch.ops.aten.copy_.default(m.frozen.data, x),
+    "parameter through numpy": lambda m, x: m.frozen.numpy().__setitem__(0, float(x[0])),
+    "parameter as statistics": lambda m, x: torch.native_batch_norm(
+        x.expand(2, 4), None, None, m.frozen, torch.ones(4), True, 0.1, 1e-5
+    ),
     "object": lambda m, x: setattr(m.state, "last", x),
 }
 
@@ -117,6 +141,50 @@ def test_batch_norm_hidden_in_torchscript_is_refused():
     with pytest.raises(UnsafeModel, match="'1'"):
         flat_sum(model, squared, (torch.randn(5, 3, 4),), 1.0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+class Averaging(nn.Module):
+    total: float
+
+    def __init__(self, rebinds: bool):
+        super().__init__()
+        self.rebinds, self.total, self.scales = rebinds, 0.0, [1.0, 2.0]
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        if self.rebinds:
+            self.mean = x.mean(0)
+        elif self.training:
+            self.total += float(x.mean())
+        return x * self.scales[1]
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("rebinds", [False, True])
+def test_state_rebound_in_torchscript_is_refused(rebinds, size):
+    model = nn.Sequential(torch.jit.script(Averaging(rebinds)), nn.Linear(4, 4))
+    with pytest.raises(UnsafeModel, match="'0'"):
+        flat_sum(model, squared, (torch.randn(size, 4),), 1.0)
+    assert (model[0].total, model.state_dict()["0.mean"].tolist()) == (0, [0] * 4)
+    if not rebinds:
+        assert_matches_loop(model.eval(), squared, (torch.randn(size, 4),), tolerance=1e-5)
+
+
+def test_a_module_in_a_plain_list_is_watched():
+    model = Hoarder(lambda m, x: m.history[0](x.expand(2, 4)))
+    model.history.append(nn.BatchNorm1d(4))
+    with pytest.raises(UnsafeModel, match=r"'history' \(BatchNorm1d\)"):
+        flat_sum(model, squared, (torch.randn(5, 4),), 1.0)
+    assert model.history[0].num_batches_tracked == 0
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")
+@pytest.mark.parametrize(
+    "harmless", [lambda m, x: m.to("cpu"), lambda m, x: setattr(m, "mean", m.mean.clone())]
+)
+def test_writes_that_change_nothing_are_fine(harmless):
+    assert_matches_loop(Hoarder(harmless), squared, (torch.randn(5, 4),), tolerance=1e-5)
 
 
 def test_a_loss_that_is_a_module_is_watched_too():

@@ -135,7 +135,10 @@ def test_an_id_past_the_table_cannot_reach_another_example():
 
 
 def test_clipping_takes_no_more_multiplications_than_ordinary_training():
-    model = nn.Sequential(nn.Linear(100, 200), nn.Tanh(), nn.Linear(200, 50))
+    def loss_fn(model, batch):  # Not through the modules, to which the counter would add gradient hooks.
+        return F.linear(F.linear(*batch, *model[0].parameters()).tanh(), *model[1].parameters()).sum()
+
+    model = nn.Sequential(nn.Linear(100, 200), nn.Linear(200, 50))
     batch = (torch.randn(64, 100),)
     dpsgd.clipped_grad_sum(model, loss_fn, batch, max_grad_norm=1)  # The first call also checks the model.
 

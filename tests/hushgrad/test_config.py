@@ -82,6 +82,7 @@ def test_a_long_seed_keeps_every_digit():
         ("privacy: &a {epsilon: *a}", "is a mapping"),
         ("? [a]\n: 1", "plain word"),
         ("", "holds no keys"),
+        ('preset: "\\U99999999"', "not YAML"),
         ("[" * 5000, "not YAML"),
         (b"\x1f\x8b\x00\x81", "not YAML"),
         ("#" * 300_000, "too large"),
