@@ -11,7 +11,7 @@ from accountants import SecureRandom
 from dpsgd import kernels
 
 _BLOCK = 1 << 20  # Values noised at once, which bounds the memory.
-_DRAW = 1 << 16  # Words drawn at once, which stay in one core's cache.
+_DRAW = 1 << 15  # Pairs drawn at once, which stay in one core's cache.
 
 
 def noised_mean_(sums: Sequence[Tensor], *, std: float, divisor: float, rng: SecureRandom) -> None:
@@ -49,11 +49,12 @@ def _uniforms(count: int, rng: SecureRandom) -> Tensor:
     """
     out = np.empty((2, count), np.float32)
     for start in range(0, count, _DRAW):
-        radius, angle = out[:, start : start + _DRAW]
-        radius[:] = high = rng.words(len(radius), np.int32)
-        np.abs(radius, out=radius)
-        # The low 32 bits are drawn only where float32 has room for any of them.
-        small = np.flatnonzero(radius <= 2**24)
-        radius[small] = np.abs(high[small] + (rng.words(len(small), np.uint32) + 0.5) * 2.0**-32)
-        angle[:] = rng.words(len(angle), np.int32)
+        part = out[:, start : start + _DRAW]
+        words = rng.words(part.size, np.int32).reshape(part.shape)
+        words[0] &= 2**31 - 1
+        part[:] = words
+    # The low 32 bits are drawn only where float32 has room for any of them.
+    radius = out[0]
+    small = np.flatnonzero(radius < 2**24)
+    radius[small] += (rng.words(len(small), np.uint32) + 0.5) * 2.0**-32
     return torch.from_numpy(out)

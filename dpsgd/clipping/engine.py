@@ -27,7 +27,7 @@ from dpsgd.errors import SlowPathWarning, UnsafeModel, reason
 from dpsgd.global_rngs import secret_torch_rngs
 
 _FIRST_BATCH = 4  # Examples in the physical batch that measures memory for a new shape.
-_CPU_BYTES = 128 << 20
+_CPU_BYTES = 64 << 20
 _MOST_COMPARISONS = 5  # Logical batches in which to wait for every gradient to be non-zero once.
 
 

@@ -32,7 +32,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
     """No autocast, TF32 or bfloat16 products: what is summed must be what was measured."""
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
         backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
         reduced = [backend for backend in backends if backend.fp32_precision not in ("ieee", "none")]
         if reduced:
