@@ -1,81 +1,26 @@
-"""Time a whole private step beside a non-private step and Opacus, interleaved in one run.
-
-Ours is ``Trainer.step()``: Poisson sampling, gathering, clipping, secure noise, the charge and the update.
-The others are handed a ready batch of the expected size, and Opacus uses its faster, insecure noise.
-"""
+"""Time a whole private step beside a non-private one, Opacus and vmap(grad), interleaved in one run."""
 
 import argparse
 import json
 import platform
 import random
+import statistics
 import time
 import warnings
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
+from unittest import mock
 
+import contenders
 import numpy as np
-import opacus
 import torch
-import torch.nn.functional as F
-from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
-from workloads import WORKLOADS
+from workloads import SIX, WORKLOADS
 
-import dpsgd
+from accountants import SecureRandom
 
-OPACUS_MODES = ("hooks", "ghost", "ew")
 WARM_UP = 3
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.01)
-
-
-def plain_step(model, optimizer, criterion, x, y):
-    def step():
-        optimizer.zero_grad()
-        criterion(model(x), y).backward()
-        optimizer.step()
-
-    return step
-
-
-def opacus_step(model, mode, x, y):
-    criterion = nn.CrossEntropyLoss()
-    made = opacus.PrivacyEngine().make_private(
-        module=model,
-        optimizer=sgd(model),
-        criterion=criterion,
-        data_loader=DataLoader(TensorDataset(x, y), batch_size=len(x)),
-        noise_multiplier=1.0,
-        max_grad_norm=1.0,
-        poisson_sampling=False,
-        grad_sample_mode=mode,
-    )
-    return plain_step(made[0], made[1], made[2] if mode == "ghost" else criterion, x, y)
-
-
-def contenders(workload, device, steps):
-    size = workload.batch_size
-    x = torch.randn(100 * size, *workload.input_shape, device=device)
-    y = torch.randint(10, (len(x),), device=device)
-    plain, private = workload.model().to(device), workload.model().to(device)
-    trainer = dpsgd.Trainer(
-        private,
-        sgd(private),
-        TensorDataset(x, y),
-        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
-        noise_multiplier=1.0,
-        delta=1e-5,
-        steps=steps,
-        batch_size=size,
-        max_grad_norm=1.0,
-    )
-    x, y = x[:size], y[:size]
-    return {
-        "non-private": plain_step(plain, sgd(plain), F.cross_entropy, x, y),
-        "hushgrad": trainer.step,
-        **{f"opacus {mode}": opacus_step(workload.model().to(device), mode, x, y) for mode in OPACUS_MODES},
-    }
+PEERS = ("Opacus", "vmap(grad)")
 
 
 def seconds(step, device):
@@ -86,47 +31,97 @@ def seconds(step, device):
     return time.perf_counter() - start
 
 
-def measure(workload, device, rounds):
+def seconds_at(size, step, device):
+    """Scaled to ``size`` examples if the step drew another number, which would otherwise drown the result."""
+    drawn, sample = [], SecureRandom.poisson_sample
+
+    def watched(*args, **kwargs):
+        drawn.append(sample(*args, **kwargs))
+        return drawn[-1]
+
+    with mock.patch.object(SecureRandom, "poisson_sample", watched):
+        taken = seconds(step, device)
+    return taken * size / max(len(drawn[0]), 1) if drawn else taken
+
+
+def fastest(candidates, workload, device):
+    """The name and step of the quickest that runs. Each is dropped after its trial, to free its memory."""
+    times = {}
+    for name, make in candidates.items():
+        try:
+            step = make(workload, workload.model().to(device), device)
+            times[name] = min(seconds(step, device) for _ in range(2))
+        except Exception as error:
+            print(f"  ({name} fails: {str(error).strip().splitlines()[0][:100]})")
+        step = None
+    if not times:
+        return {}
+    name = min(times, key=times.get)
+    return {name: candidates[name](workload, workload.model().to(device), device)}
+
+
+def measure(workload, device, peers, rounds, budget):
     """Quartiles of milliseconds for each contender."""
-    steps = contenders(workload, device, WARM_UP + 2 * rounds)
-    # Opacus's slow modes take gigabytes, which would disturb the others; so they meet only each other.
-    trial = {name: [seconds(step, device) for _ in range(WARM_UP)][-1] for name, step in steps.items()}
-    fastest = min((name for name in steps if name.startswith("opacus")), key=trial.get)
-    steps = {name: steps[name] for name in ("non-private", "hushgrad", fastest)}
-    times = {name: [] for name in steps}
-    for _ in range(rounds):
+    # A draw of a few examples varies too much to scale, so those workloads take the whole data set.
+    ours = partial(contenders.hushgrad, batches=100 if workload.batch_size >= 16 else 1)
+    makers = {"non-private": contenders.non_private, "hushgrad": ours}
+    steps = {name: make(workload, workload.model().to(device), device) for name, make in makers.items()}
+    if "Opacus" in peers:
+        modes = {f"Opacus {mode}": partial(contenders.opacus_step, mode) for mode in contenders.OPACUS_MODES}
+        steps |= fastest(modes, workload, device)
+    if "vmap(grad)" in peers:
+        steps |= fastest({"vmap(grad)": contenders.vmap_grad}, workload, device)
+    warm = {name: [seconds(step, device) for _ in range(WARM_UP)][-1] for name, step in steps.items()}
+    times, end = {name: [] for name in steps}, time.monotonic() + budget
+    for i in range(rounds):
+        if i >= 5 and time.monotonic() > end:
+            break
         for name in random.sample(list(steps), len(steps)):
-            steps[name]()  # Untimed, so that each is timed with its own weights in cache, as in training.
-            times[name].append(1e3 * seconds(steps[name], device))
+            if i >= 5 and warm[name] > 4 * warm["non-private"]:
+                continue  # Five are enough, and the time is better spent on the close ones.
+            if warm[name] < 0.1:
+                steps[name]()  # Untimed, so that each is timed with its own weights in cache, as in training.
+            times[name].append(1e3 * seconds_at(workload.batch_size, steps[name], device))
     return {name: np.percentile(values, [25, 50, 75]).round(2).tolist() for name, values in times.items()}
+
+
+def ratios(quartiles):
+    """Each contender's median over the non-private one, with Opacus's modes under one name."""
+    return {name.split()[0]: q[1] / quartiles["non-private"][1] for name, q in quartiles.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(SIX))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--rounds", type=int, default=300, help="the most for a workload")
+    parser.add_argument("--seconds", type=float, default=60, help="for a workload, after five rounds")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--json", help="also write the results to this file")
+    parser.add_argument("--json", type=Path, help="also write the results to this file, for chart.py")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", message="Secure RNG|Full backward hook")
+    warnings.filterwarnings("ignore", message="Secure RNG|Full backward hook|There is a performance drop")
     device = torch.device(args.device)
     setup = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
         "threads": torch.get_num_threads(),
-        "rounds": args.rounds,
-        **{package: version(package) for package in ("torch", "opacus")},
+        **{package: version(package) for package in ("torch", "opacus", "transformers")},
     }
     print(", ".join(f"{key} {value}" for key, value in setup.items()))
     print("| Workload | Step | Median ms (quartiles) | Over non-private |\n|---|---|---|---|")
     results = {}
     for name in args.workloads:
-        results[name] = measure(WORKLOADS[name], device, args.rounds)
+        results[name] = measure(WORKLOADS[name], device, args.peers, args.rounds, args.seconds)
         for label, (low, median, high) in results[name].items():
             ratio = median / results[name]["non-private"][1]
             print(f"| {name} | {label} | {median:.1f} ({low:.1f} to {high:.1f}) | {ratio:.2f} |", flush=True)
-    if args.json:
-        with open(args.json, "w") as file:
-            json.dump({"setup": setup, "quartiles_ms": results}, file, indent=2)
+        if args.json:
+            args.json.write_text(json.dumps({"setup": setup, "quartiles_ms": results}, indent=1) + "\n")
+    if set(SIX) <= set(results):
+        table = [ratios(results[name]) for name in SIX]
+        for label in ("hushgrad", *PEERS):
+            if all(label in row for row in table):
+                mean = statistics.geometric_mean(row[label] for row in table)
+                print(f"| geometric mean of six | {label} | | {mean:.2f} |")
 
 
 if __name__ == "__main__":

@@ -64,6 +64,8 @@ class Batch:
     nesting: Nesting
     rows: Tensor
     device: torch.device | None = None  # Where to load them, if not where they are.
+    views: int = 1  # The leading dimension that the loss sees.
+    stacked: bool = False  # Whether each row has that dimension already. If not, the row is repeated.
 
     @classmethod
     def of(cls, value: Any) -> Batch:
@@ -81,7 +83,7 @@ class Batch:
 
     @property
     def example_shapes(self) -> tuple[tuple[torch.Size, torch.dtype], ...]:
-        return tuple((t.shape[1:], t.dtype) for t in self.tensors)
+        return tuple((self._example_shape(t.shape[1:]), t.dtype) for t in self.tensors)
 
     def select(self, positions: Tensor | list[int]) -> Batch:
         return replace(self, rows=self.rows[positions])
@@ -92,6 +94,15 @@ class Batch:
     def load(self) -> list[Tensor]:
         """A fresh copy, which a model may overwrite."""
         return [t.index_select(0, self.rows.to(t.device)).to(self.device) for t in self.tensors]
+
+    def example(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """One loaded row of each tensor, with the leading dimension that the loss sees."""
+        if self.stacked:
+            return list(tensors)
+        return [t[None] if self.views == 1 else torch.stack([t] * self.views) for t in tensors]
+
+    def _example_shape(self, row: torch.Size) -> torch.Size:
+        return row if self.stacked else torch.Size([self.views, *row])
 
     def nest(self, tensors: Iterable[Tensor]) -> Any:
         return self.nesting.fill(iter(tensors))

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,9 +24,9 @@ class Reader:
         rest of a batch: examples are grouped with those of equal shapes and types.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, views: int = 1) -> None:
         _check(dataset)
-        self.size = len(dataset)
+        self.size, self._views = len(dataset), views
         self._rows: Tensor | None = None
         # Exact types only: a subclass may transform what it returns.
         while type(dataset) is Subset:
@@ -49,7 +50,7 @@ class Reader:
         if self._rows is not None:
             rows = self._rows[rows]
         if self._whole is not None:
-            yield self._whole.select(rows)
+            yield replace(self._whole.select(rows), views=self._views)
             return
         pending = deque(rows.tolist())
         while pending:
@@ -61,18 +62,28 @@ class Reader:
         groups: dict[tuple[Nesting, Hashable], list[list[Tensor]]] = {}
         held = 0
         while pending and held < _BLOCK_BYTES:
-            tensors: list[Tensor] = []
-            nesting = flatten(self._dataset[pending.popleft()], tensors, "dataset[i]")
-            if not tensors:
-                raise TypeError("dataset[i] holds no tensor; return a tensor, or a tuple or dict of them")
-            # Copied now, since a data set that reuses one buffer would make every example its last.
-            example = [t.clone() for t in tensors]
-            groups.setdefault((nesting, tuple((t.shape, t.dtype) for t in example)), []).append(example)
+            row = pending.popleft()
+            kinds, views = zip(*(self._read_view(row) for _ in range(self._views)), strict=True)
+            if len(set(kinds)) > 1:
+                raise ValueError(
+                    f"views is {self._views}, but dataset[i] gives views of different shapes; pad or crop "
+                    "every view of a row to one shape"
+                )
+            example = list(map(torch.stack, zip(*views, strict=True)))
+            groups.setdefault(kinds[0], []).append(example)
             held += sum(t.nbytes for t in example)
         return [
-            Batch.of(nesting.fill(map(torch.stack, zip(*examples, strict=True))))
+            replace(Batch.of(nesting.fill(map(torch.stack, zip(*examples, strict=True)))), stacked=True)
             for (nesting, _), examples in groups.items()
         ]
+
+    def _read_view(self, row: int) -> tuple[tuple[Nesting, Hashable], list[Tensor]]:
+        tensors: list[Tensor] = []
+        nesting = flatten(self._dataset[row], tensors, "dataset[i]")
+        if not tensors:
+            raise TypeError("dataset[i] holds no tensor; return a tensor, or a tuple or dict of them")
+        # Copied now, since a data set that reuses one buffer would make every example its last.
+        return (nesting, tuple((t.shape, t.dtype) for t in tensors)), [t.clone() for t in tensors]
 
 
 def _check(dataset: Any) -> None:

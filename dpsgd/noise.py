@@ -11,7 +11,7 @@ from accountants import SecureRandom
 from dpsgd import kernels
 
 _BLOCK = 1 << 20  # Values noised at once, which bounds the memory.
-_DRAW = 1 << 15  # Pairs drawn at once, which stay in one core's cache.
+_WORDS = torch.tensor(2.0**32, dtype=torch.float32, device="cpu")
 
 
 def noised_mean_(sums: Sequence[Tensor], *, std: float, divisor: float, rng: SecureRandom) -> None:
@@ -34,27 +34,24 @@ def noised_mean_(sums: Sequence[Tensor], *, std: float, divisor: float, rng: Sec
 
 def _box_muller_(block: Tensor, std: float, divisor: float, rng: SecureRandom) -> None:
     pairs, rest = (len(block) + 1) // 2, len(block) // 2
-    radius, angle = _uniforms(pairs, rng)
-    radius.mul_(2.0**-31).log_().mul_(-2).sqrt_()
-    angle.mul_(math.pi * 2.0**-31)
-    # Every tensor has the same length, so that each core keeps to the part that it has cached.
-    block[:pairs].addcmul_(radius, angle.cos(), value=std).div_(divisor)
-    block[pairs:].addcmul_(radius[:rest], angle[:rest].sin_(), value=std).div_(divisor)
+    # sqrt(-2 log u), less its factor of sqrt(2). Every tensor has the same length, so that each core keeps
+    # to the part that it has cached.
+    radius = _uniforms(pairs, rng)
+    torch.div(_WORDS, radius, out=radius).log_().sqrt_()
+    angle = torch.from_numpy(rng.words(pairs, np.int32)).float().mul_(math.pi * 2.0**-31)
+    block[:pairs].addcmul_(radius, angle.cos(), value=math.sqrt(2) * std)
+    block[pairs:].addcmul_(radius[:rest], angle[:rest].sin_(), value=math.sqrt(2) * std)
+    block.div_(divisor)
 
 
 def _uniforms(count: int, rng: SecureRandom) -> Tensor:
-    """(2, count) in float32: uniforms on (0, 2^31] of 63 bits, and on [-2^31, 2^31] of 32 bits.
+    """Uniforms on (0, 2^32] of 64 bits, in float32.
 
     Small values make the normal's tails, and floats are dense there, so the tails run to 9.4 sigma.
     """
-    out = np.empty((2, count), np.float32)
-    for start in range(0, count, _DRAW):
-        part = out[:, start : start + _DRAW]
-        words = rng.words(part.size, np.int32).reshape(part.shape)
-        words[0] &= 2**31 - 1
-        part[:] = words
-    # The low 32 bits are drawn only where float32 has room for any of them.
-    radius = out[0]
-    small = np.flatnonzero(radius < 2**24)
-    radius[small] += (rng.words(len(small), np.uint32) + 0.5) * 2.0**-32
-    return torch.from_numpy(out)
+    words = rng.words(count, np.uint32)
+    # The low 32 bits are drawn only where they could change the radius by half a float32 spacing.
+    small = np.flatnonzero(words < 2**22)
+    values = torch.from_numpy(words).float()
+    values.numpy()[small] = words[small] + (rng.words(len(small), np.uint32) + 0.5) * 2.0**-32
+    return values

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from accountants import Event, Gaussian, Poisson, SecureRandom, calibrate, checks
-from dpsgd.clipping.sums import check_max_grad_norm
+from dpsgd.clipping.sums import check_clipping, check_max_grad_norm
 from dpsgd.noise import noised_mean_
 
 
@@ -28,6 +28,7 @@ class Plan:
     batch_size: int
     steps: int
     max_grad_norm: float
+    clipping: str
     noise_multiplier: float
 
     @classmethod
@@ -37,6 +38,7 @@ class Plan:
         units: int,
         batch_size: int,
         max_grad_norm: float,
+        clipping: str,
         epochs: float | None,
         steps: int | None,
         epsilon: float | None,
@@ -58,6 +60,7 @@ class Plan:
             batch_size=batch_size,
             steps=checks.whole("steps", steps, least=1),
             max_grad_norm=check_max_grad_norm(max_grad_norm),
+            clipping=check_clipping(clipping),
             noise_multiplier=0.0,
         )
         if epsilon is None:

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from accountants import Ledger, SecureRandom, Statement, checks
 from accountants.ledger import Reservation
 from accountants.statement import round_up
-from dpsgd.clipping.engine import Clipper
+from dpsgd.clipping.engine import Clipper, check_physical_batch_size
 from dpsgd.clipping.forward import LossFn
 from dpsgd.clipping.guard import check_model
 from dpsgd.clipping.sums import ClippedSum
@@ -40,7 +40,13 @@ class Trainer:
         ledger: A budget that is shared with other releases. The run must fit in it.
         units: A public figure to use in place of ``len(dataset)``.
         seed: Makes the run repeatable. The guarantee then holds only while the seed is secret.
-        physical_batch_size: The most examples in memory at once. Chosen from the model if not given.
+        physical_batch_size: The most examples in memory at once. Chosen from the model if not given, and
+            halved if memory runs out.
+        clipping: ``"flat"`` shrinks a gradient that is over the bound. ``"per_layer"`` does so for each of
+            the K modules that hold trained parameters, with a bound of ``max_grad_norm / sqrt(K)``.
+            ``"automatic"`` scales every gradient g by ``max_grad_norm / (|g| + 0.01)``.
+        views: How many times each sampled row is read, for augmentation. ``loss_fn`` is given the views as
+            its batch, and their mean gradient is clipped as one example.
 
     Privacy:
         All the weights that the run passes through are together (epsilon, delta)-DP under adding or
@@ -76,11 +82,13 @@ class Trainer:
         units: int | None = None,
         seed: int | None = None,
         physical_batch_size: int | None = None,
+        clipping: str = "flat",
+        views: int = 1,
     ) -> None:
         check_model(model, loss_fn)
         _check_optimizer(optimizer)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
-        self._loss_fn, self._reader = loss_fn, Reader(dataset)
+        self._loss_fn, self._reader = loss_fn, Reader(dataset, checks.whole("views", views, least=1))
         if not set(map(id, self._trained().values())) & set(map(id, model.parameters())):
             raise ValueError(
                 "optimizer holds no trainable parameter of model; build it from model.parameters()"
@@ -93,13 +101,12 @@ class Trainer:
             delta = ledger.delta
         delta = checks.number("delta", delta, "above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1)
         self._seed = None if seed is None else checks.whole("seed", seed, least=0)
-        if physical_batch_size is not None:
-            physical_batch_size = checks.whole("physical_batch_size", physical_batch_size, least=1)
-        self._physical_batch_size = physical_batch_size
+        self._physical_batch_size = check_physical_batch_size(physical_batch_size)
         self._plan = Plan.make(
             units=self._reader.size if units is None else units,
             batch_size=batch_size,
             max_grad_norm=max_grad_norm,
+            clipping=clipping,
             epochs=epochs,
             steps=steps,
             epsilon=epsilon,
@@ -218,13 +225,13 @@ class Trainer:
             self._loss_fn,
             parameters,
             max_grad_norm=self._plan.max_grad_norm,
+            clipping=self._plan.clipping,
             rng=self._rng,
             physical_batch_size=self._physical_batch_size,
         )
         rows = self._plan.sample(self._reader.size, self._rng)
-        for batch in self._reader.read(rows, self._rng, clipper.devices):
-            clipper.add(batch.to(clipper.devices[0]))
-        return clipper.finish()
+        devices = clipper.devices
+        return clipper.run(lambda: (b.to(devices[0]) for b in self._reader.read(rows, self._rng, devices)))[0]
 
 
 def _check_optimizer(optimizer: object) -> None:

@@ -23,6 +23,7 @@ _PUBLIC_KEYS = (
     "privacy.epsilon",
     "privacy.delta",
     "privacy.max_grad_norm",
+    "privacy.clipping",
     "training.epochs",
     "training.batch_size",
     "training.learning_rate",

@@ -87,6 +87,7 @@ class Privacy:
     epsilon: float = _key(_POSITIVE)
     delta: float = _key(_number("above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1))
     max_grad_norm: float = _key(_number("from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12))
+    clipping: str = _key(_choice("flat", "per_layer", "automatic"), "flat")
     units: int | None = _key(_integer(1, 10**12), None)
 
 

@@ -99,6 +99,7 @@ def _make_trainer(config: Config, model: nn.Module, dataset: TensorDataset) -> d
             epsilon=privacy.epsilon,
             delta=privacy.delta,
             max_grad_norm=privacy.max_grad_norm,
+            clipping=privacy.clipping,
             units=units,
             epochs=training.epochs,
             batch_size=training.batch_size,

@@ -18,8 +18,8 @@ def example_gradients(model, loss_fn, batch):
     return torch.stack(rows)
 
 
-def flat_sum(model, loss_fn, batch, max_grad_norm):
-    grads, norms = dpsgd.clipped_grad_sum(model, loss_fn, batch, max_grad_norm=max_grad_norm)
+def flat_sum(model, loss_fn, batch, max_grad_norm, **options):
+    grads, norms = dpsgd.clipped_grad_sum(model, loss_fn, batch, max_grad_norm=max_grad_norm, **options)
     assert [(name, grad.shape) for name, grad in grads.items()] == [
         (name, p.shape) for name, p in model.named_parameters() if p.requires_grad
     ]
@@ -41,8 +41,32 @@ def assert_matches_loop(model, loss_fn, batch, tolerance=1e-9):
     assert (total - expected).norm() <= tolerance * bound * len(grads)
 
 
-def influence(model, loss_fn, batch, row, max_grad_norm):
+def influence(model, loss_fn, batch, row, max_grad_norm, **options):
     """How far the sum moves when ``row`` is removed, as a multiple of the bound."""
     others = tuple(torch.cat([t[:row], t[row + 1 :]]) for t in batch)
-    with_row, without = (flat_sum(model, loss_fn, b, max_grad_norm)[0].double() for b in (batch, others))
+    with_row, without = (
+        flat_sum(model, loss_fn, b, max_grad_norm, **options)[0].double() for b in (batch, others)
+    )
     return float((with_row - without).norm()) / max_grad_norm
+
+
+def uneven_loss(model, batch):
+    """Gives every output value a gradient of its own."""
+    out = model(*batch)
+    return (out + torch.arange(out.numel()).view(out.shape)).sin().sum()
+
+
+def assert_rule_holds(model, batch, scale, *, stand_ins=False):
+    """Exact in float64, by a rule, and bounded in float32 when the last example is scaled by ``scale``."""
+    model, batch = in_float64(model, batch)
+    assert_matches_loop(model, uneven_loss, batch)
+    if not stand_ins:
+        assert not [row for row in dpsgd.explain(model, uneven_loss, batch).rows if "stand-in" in row.route]
+    batch = tuple(t.float() if t.is_floating_point() else t for t in batch)
+    factors = torch.tensor([1.0] * (len(batch[0]) - 1) + [scale])
+
+    def scaled(model, batch):
+        *inputs, factor = batch
+        return uneven_loss(model, [t * factor[0] if t.is_floating_point() else t for t in inputs]) * factor
+
+    assert influence(model.float(), scaled, (*batch, factors), len(factors) - 1, 1e-2) <= 1 + 1e-3

@@ -41,9 +41,12 @@ def test_the_example_script():
     assert 7.9 < float(re.search(r"epsilon ([\d.]+)", said)[1]) <= 8
 
 
-def test_the_benchmark_runs(tmp_path):
+def test_the_benchmarks_run(tmp_path):
     python("benchmarks/training_step.py", "--workloads", "cnn", "--rounds", "1", "--json", tmp_path / "out")
-    assert len(json.loads((tmp_path / "out").read_text())["quartiles_ms"]["cnn"]) == 3
+    assert len(json.loads((tmp_path / "out").read_text())["quartiles_ms"]["cnn"]) == 4
+    python("benchmarks/chart.py", tmp_path / "out", tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert "| mlp |" in python("benchmarks/memory.py", "--workloads", "mlp", "--steps", "1")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/accounting.md"])

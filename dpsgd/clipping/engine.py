@@ -1,10 +1,10 @@
 """Routing examples: in physical batches through the fast route where it holds, and else through the loop."""
 
-import math
+import gc
 import re
 import sys
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,47 +13,52 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from accountants import SecureRandom
+from accountants import SecureRandom, checks
 from dpsgd.batches import Batch
 from dpsgd.clipping.forward import LossFn, Problem
 from dpsgd.clipping.guard import Guard, check_model
 from dpsgd.clipping.loop import example_gradient
-from dpsgd.clipping.records import merge, nbytes
-from dpsgd.clipping.rules import Unsupported
+from dpsgd.clipping.physical import PhysicalSizes, is_out_of_memory, room, split
+from dpsgd.clipping.precision import full_precision
+from dpsgd.clipping.records import nbytes
 from dpsgd.clipping.selfcheck import Verdict, compare_routes
-from dpsgd.clipping.sums import ClippedSum, check_max_grad_norm, full_precision
+from dpsgd.clipping.sums import ClippedSum, check_clipping, check_max_grad_norm
+from dpsgd.clipping.tape import Piece
 from dpsgd.clipping.vectorised import Diverged, Vectorised
-from dpsgd.errors import SlowPathWarning, UnsafeModel, reason
+from dpsgd.clipping.weights import Weight
+from dpsgd.errors import SlowPathWarning, UnsafeModel, Unsupported, loop_reason
 from dpsgd.global_rngs import secret_torch_rngs
 
-_FIRST_BATCH = 4  # Examples in the physical batch that measures memory for a new shape.
-_CPU_BYTES = 64 << 20
+_FIRST_BATCH = 3  # Examples in the physical batch that measures memory for a new shape.
 _MOST_COMPARISONS = 5  # Logical batches in which to wait for every gradient to be non-zero once.
 
 
 @dataclass
-class _Learnt:
+class Learnt:
     """What is known about a model. It decides the route, and is kept outside the model."""
 
     verdicts: dict[Hashable, list[Verdict]] = field(default_factory=dict)
-    example_bytes: dict[Hashable, int] = field(default_factory=dict)
+    sizes: PhysicalSizes = field(default_factory=PhysicalSizes)
     warned: set[str] = field(default_factory=set)
 
 
-_LEARNT: WeakKeyDictionary[nn.Module, _Learnt] = WeakKeyDictionary()
-
-# glibc keeps free memory up to twice the largest block under 32 MiB that it has freed. Without one such
-# block, the changing sizes of Poisson batches have it return pages and fault them in again at every step.
-torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+_LEARNT: WeakKeyDictionary[nn.Module, Learnt] = WeakKeyDictionary()
 
 
 def clipped_grad_sum(
-    model: nn.Module, loss_fn: LossFn, batch: Any, *, max_grad_norm: float
+    model: nn.Module,
+    loss_fn: LossFn,
+    batch: Any,
+    *,
+    max_grad_norm: float,
+    clipping: str = "flat",
+    physical_batch_size: int | None = None,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Clip each example's gradient to ``max_grad_norm`` in L2, and sum them.
 
     ``batch`` is a tensor, or a tuple, list or dict of tensors, with B >= 0 examples first.
-    ``loss_fn(model, batch)`` is given one example, with a leading dimension of 1.
+    ``loss_fn(model, batch)`` is given one example, with a leading dimension of 1. ``clipping`` and
+    ``physical_batch_size`` are as in :class:`Trainer`.
 
     Returns:
         The sum for every trainable parameter by name, in float32 or wider, and the (B,) norms before
@@ -69,14 +74,34 @@ def clipped_grad_sum(
     (tensor([[1.1000, 0.8000]]), tensor([5.0000, 0.5000]))
     """
     check_model(model, loss_fn)
-    parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    clipper = Clipper(model, loss_fn, parameters, max_grad_norm=max_grad_norm, rng=SecureRandom())
-    norms = clipper.add(Batch.of(batch))
-    return clipper.finish().totals, norms
+    clipper = Clipper(
+        model,
+        loss_fn,
+        trainable(model),
+        max_grad_norm=max_grad_norm,
+        clipping=clipping,
+        rng=SecureRandom(),
+        physical_batch_size=physical_batch_size,
+    )
+    whole = Batch.of(batch)
+    sums, (norms,) = clipper.run(lambda: [whole])
+    return sums.totals, norms
+
+
+def trainable(model: nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def check_physical_batch_size(value: object) -> int | None:
+    return None if value is None else checks.whole("physical_batch_size", value, least=1)
+
+
+class _Halved(Exception):
+    """Memory ran out, and the physical batch has been halved."""
 
 
 class Clipper:
-    """The clipped sum of one logical batch, which may arrive in pieces."""
+    """The clipped sum of one logical batch."""
 
     def __init__(
         self,
@@ -85,6 +110,7 @@ class Clipper:
         parameters: dict[str, Tensor],
         *,
         max_grad_norm: float,
+        clipping: str,
         rng: SecureRandom,
         physical_batch_size: int | None = None,
     ) -> None:
@@ -95,22 +121,42 @@ class Clipper:
                 raise TypeError(f"{name} is {parameter.dtype}; store it as real, with torch.view_as_real")
         if torch.is_inference_mode_enabled():
             raise RuntimeError("torch.inference_mode() is on, and gradients are needed; leave that block")
-        self._sum = ClippedSum(parameters, check_max_grad_norm(max_grad_norm))
+        self._max_grad_norm, self._clipping = check_max_grad_norm(max_grad_norm), check_clipping(clipping)
+        self._rng, self._physical_batch_size = rng, check_physical_batch_size(physical_batch_size)
         self._problem = Problem(model, loss_fn, parameters, Guard(model, loss_fn, parameters), rng.secret(64))
-        self._rng, self._physical_batch_size = rng, physical_batch_size
-        self._learnt = _LEARNT.setdefault(model, _Learnt())
+        self._learnt = _LEARNT.setdefault(model, Learnt())
         self._refused: set[Hashable] = set()
         self._compared: set[Hashable] = set()
+        self._weights = list(model.parameters())
+        self.devices = list(dict.fromkeys(p.device for p in (*self._weights, *parameters.values())))
         # What is trained, how and where: a change in any of it makes this a new model.
         self._setting: tuple[Any, ...] = (
             getattr(loss_fn, "__code__", type(loss_fn)),
-            torch.is_autocast_enabled(self._sum.device.type),
+            torch.is_autocast_enabled(self.devices[0].type),
             frozenset((name, p.dtype, p.device) for name, p in parameters.items()),
         )
-        self.devices = list(dict.fromkeys(p.device for p in (*model.parameters(), *parameters.values())))
 
-    def add(self, batch: Batch) -> Tensor:
-        """Add every example of ``batch``, and return their norms."""
+    def run(self, read: Callable[[], Iterable[Batch]]) -> tuple[ClippedSum, list[Tensor]]:
+        """The sum over all the batches of ``read()``, and the norms of each batch.
+
+        Privacy:
+            Memory can run out with an example partly added. So the sum then starts again from zero, on the
+            same examples, and each is counted exactly once.
+        """
+        torch.clear_autocast_cache()  # Around a whole run, it would hold the weights of the first step.
+        while True:
+            self._sum = ClippedSum(self._problem.parameters, self._max_grad_norm, self._clipping)
+            self._room = room(self._weights, self._sum.device)
+            try:
+                norms = [self._add(batch) for batch in read()]
+                break
+            except _Halved:
+                del self._sum
+            gc.collect()  # The failed pass's tensors are held in cycles through its traceback.
+        self._problem.guard.finish()
+        return self._sum, norms
+
+    def _add(self, batch: Batch) -> Tensor:
         norms = torch.zeros(len(batch), dtype=self._sum.dtype, device=self._sum.device)
         pending = [torch.arange(len(batch), device="cpu")] if len(batch) else []
         with ExitStack() as stack:
@@ -121,54 +167,61 @@ class Clipper:
             try:
                 while pending:
                     pending += self._add_some(batch, pending.pop(), norms)
+            except _Halved:
+                self._problem.guard.finish()
+                raise
             except BaseException:
                 self._problem.guard.snapshot.restore()
                 raise
         return norms
 
-    def finish(self) -> ClippedSum:
-        self._problem.guard.finish()
-        return self._sum
-
     def _add_some(self, batch: Batch, rows: Tensor, norms: Tensor) -> list[Tensor]:
         """Add ``rows``, or return them in groups to try again."""
-        shapes = (self._setting, batch.example_shapes)
+        shapes, sizes = (self._setting, batch.example_shapes), self._learnt.sizes
         if shapes in self._refused or len(rows) == 1:
             self._loop(batch, rows, norms, None)
             return []
-        most = self._physical_batch_size or self._fitting(shapes)
+        most = sizes.most(shapes, len(rows), self._room, self._physical_batch_size)
         if most is None and len(rows) > _FIRST_BATCH + 1:
             return [rows[_FIRST_BATCH:], rows[:_FIRST_BATCH]]
         if most is not None and len(rows) > most:
-            return list(rows.tensor_split(math.ceil(len(rows) / most)))
+            return split(rows, most)
 
-        fast, refusal = Vectorised(self._problem, measure=most is None), None
+        fast, pieces = Vectorised(self._problem, measure=most is None), None
         try:
-            fast.run(batch.select(rows))
-            self._verify(fast, batch.select(rows))
+            pieces = self._fast(fast, batch.select(rows))
+            if not isinstance(pieces, str):
+                if most is None:
+                    # Records take the place of activations, and the largest of those has two gradients.
+                    held = max(sum(fast.saved_sizes), sum(nbytes(piece.record) for piece in pieces))
+                    held += 2 * max(fast.saved_sizes)
+                    sizes.example_bytes[shapes] = held // len(rows) + 1
+                norms[rows] = self._add_pieces(fast, pieces)
+                return []
         except Diverged as branch:
             return [rows[branch.values == value] for value in branch.values.unique()]
-        except UnsafeModel:
-            raise
-        except (Exception, Unsupported) as error:
-            refusal = reason(error)
-        if refusal is not None:
-            if not fast.branched:  # Or else it is this branch's alone, and must not change others' route.
-                self._refused.add(shapes)
-            del fast
-            self._loop(batch, rows, norms, refusal)
-            return []
-        with full_precision(self._sum.device):
-            totals = self._sum.totals
-            records = {
-                name: merge(fast.uses.pop(name), totals[name].shape, totals[name].dtype)
-                for name in list(fast.uses)
-            }
-            norms[rows] = self._sum.add_records(records, len(rows))
-        if most is None:
-            held = fast.allocated + sum(map(nbytes, records.values()))
-            self._learnt.example_bytes[shapes] = held // len(rows) + 1
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            half = sizes.halve(shapes, len(rows))
+            self._warn(f"ran out of memory on {len(rows)} examples, and now runs at most {half} at once")
+            raise _Halved from None
+        if not fast.branched:  # Or else it is this branch's alone, and must not change others' route.
+            self._refused.add(shapes)
+        del fast
+        self._loop(batch, rows, norms, pieces)
         return []
+
+    def _fast(self, fast: Vectorised, batch: Batch) -> list[Piece] | str:
+        """The examples' gradients, or the reason that they need the loop."""
+        try:
+            pieces = fast.run(batch)
+            self._verify(fast, batch)
+        except (Exception, Unsupported) as error:
+            if isinstance(error, UnsafeModel) or is_out_of_memory(error):
+                raise
+            return loop_reason(error)
+        return pieces
 
     def _verify(self, fast: Vectorised, batch: Batch) -> None:
         """Compare the routes whenever a pass calls a new set of functions, as a new branch does."""
@@ -184,31 +237,26 @@ class Clipper:
         if Verdict.DIFFERENT in verdicts:
             raise Unsupported("vmap's gradients differ from ordinary ones on this model")
 
-    def _fitting(self, shapes: Hashable) -> int | None:
-        """The most examples to run at once, or None until their memory has been measured."""
-        example_bytes = self._learnt.example_bytes.get(shapes)
-        if example_bytes is None:
-            return None
-        device = self._sum.device
-        if device.type == "cuda":
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            room = (torch.cuda.mem_get_info(device)[0] + cached) // 3
-        else:
-            # Small batches stay in cache, but each one costs a pass over all the weights.
-            room = max(_CPU_BYTES, 8 * sum(p.nbytes for p in self._problem.model.parameters()))
-        return max(room // example_bytes, 1)
+    def _add_pieces(self, fast: Vectorised, pieces: list[Piece]) -> Tensor:
+        with full_precision(self._sum.device):
+            return self._sum.add_pieces(pieces, fast.batch_size)
 
     def _loop(self, batch: Batch, rows: Tensor, norms: Tensor, refusal: str | None) -> None:
         for row in rows.split(1):
             grads = example_gradient(self._problem, batch.select(row))
             with full_precision(self._sum.device):
-                norms[row] = self._sum.add_example(grads)
-        # Only now: had the loop failed too, the fault would be the model's. Sizes vary between batches.
-        if refusal and (kind := re.sub(r"\d+", "", refusal)) not in self._learnt.warned:
+                norms[row] = self._sum.add_example([(Weight(name), grad) for name, grad in grads.items()])
+            del grads  # Before the next example's are made.
+        if refusal:  # Only now: had the loop failed too, the fault would be the model's.
+            self._warn_of_loop(refusal)
+
+    def _warn_of_loop(self, refusal: str) -> None:
+        self._warn(
+            "is clipped in a loop over examples, which gives the same result more slowly (dpsgd.explain "
+            f"suggests a remedy). Reason: {refusal}"
+        )
+
+    def _warn(self, message: str) -> None:
+        if (kind := re.sub(r"\d+", "", message)) not in self._learnt.warned:  # Sizes vary between batches.
             self._learnt.warned.add(kind)
-            warnings.warn(
-                f"{type(self._problem.model).__name__} is clipped in a loop over examples, which gives the "
-                f"same result more slowly. Reason: {refusal}.",
-                SlowPathWarning,
-                stacklevel=2,
-            )
+            warnings.warn(f"{type(self._problem.model).__name__} {message}.", SlowPathWarning, stacklevel=2)

@@ -1,5 +1,6 @@
 """Calling the user's loss under the guard. Both routes do it through :class:`Forward`."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,18 @@ _DROPOUT: dict[Callable[..., Any], tuple[int, str]] = {
     **dict.fromkeys([F.alpha_dropout, F.feature_alpha_dropout], (1, "p")),
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (10, "dropout_p"),
+    **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (-4, "dropout")),
 }
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _KNOWN_RANDOMNESS = (
     "loss_fn or the model {}, so that one example can shift the random draws of the others. "
     "Leave seeding to the trainer, whose seed= makes a run repeatable."
+)
+_SCALE_LOSS = torch.amp.GradScaler.scale.__code__
+_LOSS_SCALER = (
+    "loss_fn scales the loss with a GradScaler. The scaled gradient would be clipped in place of the true "
+    "one, and the scaler skips a step when one example overflows, which reveals that example. Drop the "
+    "scaler, and use torch.autocast with torch.bfloat16, which needs none."
 )
 
 
@@ -77,10 +85,12 @@ class Forward(TorchFunctionMode):
             raise UnsafeModel(_KNOWN_RANDOMNESS.format("calls torch.manual_seed"))
         if kwargs.get("generator") is not None:
             raise UnsafeModel(_KNOWN_RANDOMNESS.format("passes its own torch.Generator"))
+        if func is Tensor.mul and sys._getframe(1).f_code is _SCALE_LOSS:
+            raise UnsafeModel(_LOSS_SCALER)
         if not self.problem.dropout and func in _DROPOUT:
             position, name = _DROPOUT[func]
             if position < len(args):
-                args = (*args[:position], 0.0, *args[position + 1 :])
+                args = (*args[:position], 0.0, *args[position:][1:])
             else:
                 kwargs = {**kwargs, name: 0.0}
         return self.call(func, args, kwargs)

@@ -48,8 +48,8 @@ def check_model(model: nn.Module, loss_fn: object) -> None:
 def _known_problem(module: nn.Module) -> str | None:
     if isinstance(module, _BatchNorm) and module.training:
         return (
-            "is in training mode, where it learns from the data without noise. Replace it with "
-            "nn.GroupNorm or nn.LayerNorm, or call .eval() on it to keep its present statistics"
+            "is in training mode, where it learns from the data without noise. Call "
+            "dpsgd.replace_batchnorm(model) for GroupNorm, or .eval() on it to keep its present statistics"
         )
     if isinstance(module, _InstanceNorm) and module.training and module.track_running_stats:
         return "stores statistics of the data without noise. Build it with track_running_stats=False"

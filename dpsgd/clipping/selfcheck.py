@@ -1,6 +1,8 @@
 """Comparing the fast route with the loop, because vmap is not right about every operation."""
 
 import math
+import statistics
+from collections import defaultdict
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -10,8 +12,7 @@ from accountants import SecureRandom
 from dpsgd.batches import Batch
 from dpsgd.clipping.forward import Problem
 from dpsgd.clipping.loop import example_gradient
-from dpsgd.clipping.records import merge
-from dpsgd.clipping.sums import full_precision, working_dtype
+from dpsgd.clipping.precision import full_precision, working_dtype
 from dpsgd.clipping.vectorised import Vectorised
 from dpsgd.global_rngs import secret_torch_rngs
 
@@ -35,27 +36,32 @@ def compare_routes(problem: Problem, batch: Batch) -> Verdict:
     # Any other randomness is made the same on both routes. Nothing computed here is summed.
     with secret_torch_rngs(SecureRandom(seed=0), devices):
         fast = Vectorised(problem)
-        fast.run(batch.select(rows), randomness="same")
+        pieces = fast.run(batch.select(rows), randomness="same")
     tolerance = max(_TOLERANCES.get(dtype, _HALF_PRECISION_TOLERANCE) for dtype in fast.dtypes)
 
-    untested = set(fast.uses)
+    found = defaultdict(list)
+    for piece in pieces:
+        found[piece.weight.name].append(piece)
+    untested, results = set(found), []
     for i, row in enumerate(rows):
         with secret_torch_rngs(SecureRandom(seed=0), devices):
             expected = example_gradient(problem, batch.select([row]))
         sizes, error = {}, 0.0
         with full_precision(devices[0]):
             for name, parameter in problem.parameters.items():
-                dtype = working_dtype(parameter)
-                difference = expected.get(name, parameter.new_zeros(())).to(dtype)
+                difference = torch.zeros_like(parameter, dtype=working_dtype(parameter))
+                difference += expected.pop(name, 0)
                 sizes[name] = float(difference.norm())
-                if name in fast.uses:
-                    record = merge(fast.uses[name], parameter.shape, dtype)
-                    difference = difference - record.dense(parameter.shape, slice(i, i + 1))[0]
+                for weight, record, _ in found[name]:
+                    part = weight.select(difference)
+                    part -= record.dense(part.shape, slice(i, i + 1))[0]
                 error = math.hypot(error, difference.norm())
         size = math.hypot(*sizes.values())
-        if not math.isfinite(size):
-            continue
-        if not error <= tolerance * size + 1e-6 * tolerance:
-            return Verdict.DIFFERENT
-        untested -= {name for name in sizes if sizes[name] > 0}
+        if math.isfinite(size):
+            results.append((error, size))
+            untested -= {name for name in sizes if sizes[name] > 0}
+    # A gradient far below the others', as of an example that is already learnt, may be all rounding error.
+    typical = statistics.median_low([size for _, size in results] or [0.0])
+    if not all(error <= tolerance * max(size, typical, 1e-6) for error, size in results):
+        return Verdict.DIFFERENT
     return Verdict.SAME_SO_FAR if untested else Verdict.SAME

@@ -1,21 +1,25 @@
 """Clipping and summing. The bound on one example's influence is enforced here and nowhere else."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from accountants import checks
-from dpsgd.clipping.records import Record
+from dpsgd.clipping.precision import working_dtype
+from dpsgd.clipping.tape import Piece
+from dpsgd.clipping.weights import Weight
 from dpsgd.kernels.reference import squared_norms
+
+STYLES = ("flat", "per_layer", "automatic")
+_STABILITY = 0.01  # Automatic clipping's gamma, from Bu et al. 2023.
 
 # An example whose rounding allowance is above this share of its squared norm has its gradient formed
 # directly. Below it, the allowance is added to the norm, which then errs upward by at most half of it.
 _MOST_ALLOWANCE = 0.01
 _ALIGNMENT = 64
+_BUFFER_VALUES = 1 << 22  # A larger block would be mapped afresh, and faulted in, at every step.
 
 
 def check_max_grad_norm(value: object) -> float:
@@ -23,95 +27,122 @@ def check_max_grad_norm(value: object) -> float:
     return checks.number("max_grad_norm", value, "finite and at least 1e-12", lambda x: 1e-12 <= x < math.inf)
 
 
-def working_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """No autocast, TF32 or bfloat16 products: what is summed must be what was measured."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-        reduced = [backend for backend in backends if backend.fp32_precision not in ("ieee", "none")]
-        if reduced:
-            for backend in backends:
-                stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            try:  # torch has an older switch too, and complains when the two disagree.
-                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-                torch.set_float32_matmul_precision("highest")
-            except RuntimeError:
-                pass
-            for backend in reduced:
-                backend.fp32_precision = "ieee"
-        yield
+def check_clipping(value: object) -> str:
+    if not isinstance(value, str) or value not in STYLES:
+        raise ValueError(f"clipping is {value!r}; use one of {', '.join(map(repr, STYLES))}")
+    return value
 
 
 class ClippedSum:
     """A running sum of per-example gradients, each scaled to a norm of at most ``max_grad_norm``.
 
+    The parameters form K groups: one for each module under ``per_layer``, and else one in all. Each group's
+    gradient g is scaled by ``min(1, bound / |g|)``, or by ``bound / (|g| + 0.01)`` under ``automatic``,
+    with ``bound = max_grad_norm / sqrt(K)``.
+
     Privacy:
         Adding an example moves :attr:`totals` by at most ``max_grad_norm`` in L2, up to the rounding of
-        the sum. An example whose gradient is not finite adds zero. Call under :func:`full_precision`.
+        the sum. An example whose gradient is not finite adds zero. Call under ``full_precision``.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], max_grad_norm: float) -> None:
-        self._bound = max_grad_norm
-        # The totals are views of one flat buffer for each device and type, to be noised in one sweep.
-        sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
-        places = []
-        for parameter in parameters.values():
-            kind = parameter.device, working_dtype(parameter)
-            places.append((kind, sizes[kind]))
-            sizes[kind] += math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
-        buffers = {kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()}
-        self.buffers = list(buffers.values())
-        self.totals = {
-            name: buffers[kind][start : start + parameter.numel()].view(parameter.shape)
-            for (name, parameter), (kind, start) in zip(parameters.items(), places, strict=True)
+    def __init__(self, parameters: Mapping[str, Tensor], max_grad_norm: float, clipping: str) -> None:
+        groups: dict[str, int] = {}
+        self._group = {
+            name: groups.setdefault(name.rpartition(".")[0] if clipping == "per_layer" else "", len(groups))
+            for name in parameters
         }
+        self._groups, self._bound = len(groups), max_grad_norm / math.sqrt(len(groups))
+        self._automatic = clipping == "automatic"
+        self.buffers, self.totals = _zeros(parameters)
         self.device = self.buffers[0].device
         wide = any(total.dtype == torch.float64 for total in self.buffers)
         self.dtype = torch.float64 if wide else torch.float32
 
-    def add_records(self, records: Mapping[str, Record], size: int) -> Tensor:
-        """Add ``size`` examples, and return their norms."""
-        squared, allowance = torch.zeros(2, size, dtype=self.dtype, device=self.device)
-        for record in records.values():
-            part, slack = record.norms()
-            squared += part.to(self.device)
-            allowance += slack.to(self.device) if isinstance(slack, Tensor) else slack
-        norms = (squared + allowance).sqrt()
+    def add_pieces(self, pieces: list[Piece], size: int) -> Tensor:
+        """Add ``size`` examples, and return their norms. ``pieces`` is emptied, to free each when done."""
+        squared, allowance = self._by_group(pieces, size)
+        upper = squared + allowance
         negligible = (1e-6 * min(self._bound, 1.0)) ** 2
-        trusted = norms.isfinite() & (allowance <= _MOST_ALLOWANCE * squared + negligible)
-        weights = torch.where(trusted, (self._bound / norms).clamp(max=1.0), 0.0)
-        norms = torch.where(squared > 0, norms, 0.0)
+        trusted = (upper < math.inf) & (allowance <= squared.mul(_MOST_ALLOWANCE).add_(negligible))
+        norms = torch.where(squared > 0, upper, 0.0).sum(0).sqrt_()
+        factors = self._factors(upper.abs_().sqrt_())
 
-        suspects = (~trusted).nonzero()[:, 0]
-        for i in suspects.tolist():
-            one = slice(i, i + 1)
-            grads = {name: record.dense(self.totals[name].shape, one)[0] for name, record in records.items()}
-            norms[i] = self.add_example(grads)
-        for name, record in records.items():
-            total = self.totals[name]
-            (record.without(suspects) if len(suspects) else record).add_to(total, weights.to(total))
+        suspects = None if trusted.all() else (~trusted.all(0)).nonzero()[:, 0]
+        if suspects is not None:
+            factors[:, suspects] = 0
+            for i in suspects.tolist():
+                one = slice(i, i + 1)
+                grads = [(w, record.dense(self._total(w).shape, one)[0]) for w, record, _ in pieces]
+                norms[i] = self.add_example(grads)
+        by_group = factors.unbind()
+        while pieces:
+            weight, record, _ = pieces.pop()
+            total = self._total(weight)
+            record = record if suspects is None else record.without(suspects)
+            record.add_to(total, by_group[self._group[weight.name]].to(total))
         return norms
 
-    def add_example(self, grads: Mapping[str, Tensor]) -> Tensor:
-        """Add one example's gradient, and return its norm."""
-        grads = {name: g.to(self.totals[name].dtype) for name, g in grads.items() if g.numel()}
-        scale, norm = 1.0, self._norm(grads)
-        if norm == math.inf:  # Finite values can still overflow when squared.
-            scale = max(float(grad.abs().max()) for grad in grads.values())
-            grads = {name: grad / scale for name, grad in grads.items()}
-            norm = self._norm(grads) if scale < math.inf else math.inf
-        if 0 < norm < math.inf:
-            for name, grad in grads.items():
-                self.totals[name].add_(grad, alpha=min(scale, self._bound / norm))
-        return torch.tensor(norm * scale, dtype=self.dtype, device=self.device)
+    def add_example(self, grads: Sequence[tuple[Weight, Tensor]]) -> Tensor:
+        """Add one example's gradient, given in parts that do not overlap, and return its norm."""
+        groups: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(self._groups)]
+        for weight, grad in grads:
+            if grad.numel():
+                total = self._total(weight)
+                groups[self._group[weight.name]].append((total, grad.to(total.dtype)))
+        scales, norms = [1.0] * len(groups), list(map(self._norm, groups))
+        for k, group in enumerate(groups):
+            if norms[k] == math.inf:  # Finite values can still overflow when squared.
+                scales[k] = max(float(grad.abs().max()) for _, grad in group)
+                groups[k] = [(total, grad / scales[k]) for total, grad in group]
+                norms[k] = self._norm(groups[k]) if scales[k] < math.inf else math.inf
+        if all(map(math.isfinite, norms)):
+            factors = self._factors(torch.tensor(norms, dtype=torch.float64, device="cpu")).tolist()
+            for group, scale, norm, factor in zip(groups, scales, norms, factors, strict=True):
+                for total, grad in group:
+                    total.add_(grad, alpha=factor if scale == 1 else min(scale, self._bound / norm))
+        whole = math.hypot(*(norm * scale for norm, scale in zip(norms, scales, strict=True)))
+        return torch.tensor(whole, dtype=self.dtype, device=self.device)
 
-    def _norm(self, grads: Mapping[str, Tensor]) -> float:
-        parts = [squared_norms(grad.reshape(-1)).to(self.device, self.dtype) for grad in grads.values()]
+    def _by_group(self, pieces: list[Piece], size: int) -> tuple[Tensor, ...]:
+        """The squared norms and their allowances, each (K, size)."""
+        sums = torch.zeros(2 * self._groups, size, dtype=self.dtype, device=self.device)
+        rows = sums.unbind()
+        for weight, _, norms in pieces:
+            for row, part in zip(rows[self._group[weight.name] :: self._groups], norms, strict=True):
+                if part is not None:
+                    row.add_(part.to(self.device))
+        return sums.chunk(2)
+
+    def _factors(self, norms: Tensor) -> Tensor:
+        return self._bound / (norms + _STABILITY) if self._automatic else (self._bound / norms).clamp(max=1.0)
+
+    def _total(self, weight: Weight) -> Tensor:
+        return weight.select(self.totals[weight.name])
+
+    def _norm(self, group: list[tuple[Tensor, Tensor]]) -> float:
+        parts = [squared_norms(grad.reshape(-1)).to(self.device, self.dtype) for _, grad in group]
         return math.sqrt(torch.stack(parts).sum()) if parts else 0.0
+
+
+def _zeros(parameters: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """A few flat buffers, each to be noised in one sweep, and a view of them for each parameter."""
+    kinds: list[tuple[torch.device, torch.dtype]] = []
+    sizes: list[int] = []
+    latest: dict[tuple[torch.device, torch.dtype], int] = {}
+    places = []
+    for parameter in parameters.values():
+        kind = parameter.device, working_dtype(parameter)
+        size = math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
+        if kind not in latest or (parameter.is_cpu and sizes[latest[kind]] + size > _BUFFER_VALUES):
+            latest[kind] = len(kinds)
+            kinds.append(kind)
+            sizes.append(0)
+        places.append((latest[kind], sizes[latest[kind]]))
+        sizes[latest[kind]] += size
+    buffers = [
+        torch.zeros(n, device=device, dtype=dtype) for n, (device, dtype) in zip(sizes, kinds, strict=True)
+    ]
+    return buffers, {
+        name: buffers[i][start : start + parameter.numel()].view(parameter.shape)
+        for (name, parameter), (i, start) in zip(parameters.items(), places, strict=True)
+    }

@@ -5,24 +5,30 @@ a rule records the use, or else a stride-0 ``(B, ...)`` leaf stands in for the p
 per-example gradients.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._functorch import vmap
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack as _outside_vmap
 from torch.autograd.graph import disable_saved_tensors_hooks
 
 from dpsgd.batches import Batch
-from dpsgd.clipping.corrections import CORRECTIONS
 from dpsgd.clipping.forward import Forward, Problem
+from dpsgd.clipping.physical import saved_sizes
+from dpsgd.clipping.precision import full_precision, is_reduced
 from dpsgd.clipping.provenance import Provenance
-from dpsgd.clipping.records import Dense, Use
-from dpsgd.clipping.rules import RULES, Unsupported
-from dpsgd.clipping.snapshot import storage_of, unwrap
+from dpsgd.clipping.records import Dense
+from dpsgd.clipping.rules import RULES
+from dpsgd.clipping.snapshot import unwrap
+from dpsgd.clipping.tape import Piece, Tape, Use
+from dpsgd.clipping.weights import Weights
+from dpsgd.errors import Unsupported
+
+STAND_IN = "stand-in"
 
 # These carry no gradient, so they may see the real parameter.
 _NO_GRADIENT = frozenset(
@@ -47,7 +53,7 @@ class _Tap(torch.autograd.Function):
     """Hands the gradient of ``y`` to ``record``. A tensor hook would be lost after an in-place ReLU."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, anchor: Tensor, x: Tensor, record: Any) -> Tensor:
+    def forward(ctx: Any, y: Tensor, anchor: Tensor, x: Tensor | None, record: Any) -> Tensor:
         ctx.record = record
         ctx.save_for_backward(x)  # So that autograd notices if x is overwritten.
         ctx.mark_dirty(y)  # Returns y itself, which the model may then change in place.
@@ -55,8 +61,14 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        ctx.record(*ctx.saved_tensors, grad)
+        ctx.record(grad, *ctx.saved_tensors)
         return grad, None, None, None
+
+
+class _StandIn(NamedTuple):
+    leaf: Tensor
+    batched: Tensor
+    add: Callable[[Use], None]
 
 
 class Vectorised(Forward):
@@ -64,55 +76,56 @@ class Vectorised(Forward):
 
     def __init__(self, problem: Problem, *, measure: bool = False) -> None:
         super().__init__(problem)
-        self.uses: dict[str, list[Use]] = defaultdict(list)
+        self.weights, self.tape = Weights(problem.parameters), Tape(problem.parameters)
         self.calls: set[Hashable] = set()
         self.dtypes = {parameter.dtype for parameter in problem.parameters.values()}
-        self._allocated: dict[int, int] | None = {} if measure else None
-        # By identity, since a loss may hold a parameter outside the module tree.
-        self._names = {id(parameter): name for name, parameter in problem.parameters.items()}
-        self._leaves: dict[str, Tensor] = {}
-        self._stand_ins: dict[str, Tensor] = {}
+        self._measure, self.saved_sizes = measure, [0]
+        self._stand_ins: dict[int, _StandIn] = {}
         # Every tap depends on the anchor, so asking for its gradient runs them all.
         self._anchor = torch.zeros((), requires_grad=True)
         self._provenance = Provenance(self.generators)
+        self._func: Any = None
         self.branched = False
 
-    @property
-    def allocated(self) -> int:
-        """Roughly the bytes that the forward pass held, if it was asked to measure them."""
-        return sum((self._allocated or {}).values())
-
-    def run(self, batch: Batch, *, randomness: str = "different") -> None:
-        """Fill :attr:`uses`."""
-        self.batch_size = len(batch)
-        for name, parameter in self.problem.parameters.items():
+    def run(self, batch: Batch, *, randomness: str = "different") -> list[Piece]:
+        """The per-example gradients of every parameter that the loss reaches."""
+        self.batch_size, parameters = len(batch), self.problem.parameters
+        for name, parameter in parameters.items():
             if parameter._backward_hooks:
                 raise Unsupported(f"{name} has a gradient hook")
 
-        def one(*tensors: Tensor) -> Tensor:
-            self._level = _functorch.maybe_get_level(tensors[0])
-            example = [t[None] for t in tensors]
-            self._provenance.mark(t for t in example if not t.is_floating_point())
-            return self.loss(batch.nest(example))
-
-        with ExitStack() as stack:
-            # A checkpoint would recompute after vmap has ended.
-            stack.enter_context(disable_saved_tensors_hooks("the model uses activation checkpointing"))
-            # That warning asks for a bug report to PyTorch, about a vmap that the user never called.
-            _warn_of_vmap_fallbacks(False)
-            stack.callback(_warn_of_vmap_fallbacks, True)
-            losses = torch.vmap(one, randomness=randomness)(*batch.load())
+        tensors = batch.load()
+        # The rest is torch.vmap without its pytrees and checks, whose time shows on a small model.
+        vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
+        # That warning asks for a bug report to PyTorch, about a vmap that the user never called.
+        _warn_of_vmap_fallbacks(False)
+        try:
+            with (
+                # A checkpoint would recompute after vmap has ended.
+                disable_saved_tensors_hooks("the model uses activation checkpointing"),
+                vmap.vmap_increment_nesting(self.batch_size, randomness) as self._level,
+            ):
+                example = batch.example(_functorch._add_batch_dim(t, 0, self._level) for t in tensors)
+                self._provenance.mark(t for t in example if not t.is_floating_point())
+                losses = self._unwrapped(self.loss(batch.nest(example)))
+        finally:
+            _warn_of_vmap_fallbacks(True)
         if not losses.requires_grad:
-            return
-        parameters = self.problem.parameters
-        wanted = [self._anchor, *self._leaves.values(), *parameters.values()]
-        grads = iter(torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)[1:])
-        for name, grad in zip(self._leaves, grads, strict=False):
-            if grad is not None:
-                self.uses[name].append(Dense.of(grad.to_dense()))
-        for name, grad in zip(parameters, grads, strict=True):
+            return []
+        if self._measure:
+            self.saved_sizes += saved_sizes(losses, self.problem.model)
+        self._reduced = any(map(is_reduced, {parameter.device for parameter in parameters.values()}))
+        stand_ins = self._stand_ins.values()
+        wanted = [self._anchor, *(stand_in.leaf for stand_in in stand_ins), *parameters.values()]
+        grads = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)[1:]
+        for name, grad in zip(parameters, grads[len(stand_ins) :], strict=True):
             if grad is not None:
                 raise Unsupported(f"{name} is used where it cannot be intercepted, such as in TorchScript")
+        with full_precision(losses.device):
+            for stand_in, grad in zip(stand_ins, grads, strict=False):
+                if grad is not None:
+                    stand_in.add(Dense.of(grad.to_dense()))
+            return self.tape.finish()
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _NO_GRADIENT:
@@ -126,57 +139,74 @@ class Vectorised(Forward):
             raise Unsupported("the loss takes derivatives or uses torch.func itself")
         self.calls.add(func)
         if func in _TO_PYTHON and _functorch.is_batchedtensor(args[0]):
-            return func(self._common_value(args[0]))
-        states = self._provenance.before(args, kwargs)
-        rule = RULES.get(func) or CORRECTIONS.get(func)
-        result = NotImplemented if rule is None else rule(self, *args, **kwargs)
+            return func(self.common_value(args[0], args[0]))
+        states, self._func = self._provenance.before(args, kwargs), func
+        result = self.weights.follow(func, args, kwargs)
+        if result is NotImplemented and func in RULES:
+            result = RULES[func](self, *args, **kwargs)
         if result is NotImplemented:
             result = func(*self.swap(args), **{key: self.swap(value) for key, value in kwargs.items()})
         self._provenance.after(states, result)
-        if self._allocated is not None:
-            for part in result if isinstance(result, tuple) else [result]:
-                storage = storage_of(part) if isinstance(part, Tensor) else None
-                if storage is not None and not self.problem.guard.snapshot.owner(part):
-                    self._allocated[storage.data_ptr()] = storage.nbytes()
         return result
 
     # What rules are built from.
 
-    def name_of(self, value: Any) -> str | None:
-        """The name of ``value`` if it is a trained parameter whose gradient is being recorded."""
-        return self._names.get(id(value)) if torch.is_grad_enabled() else None
+    def is_shared(self, value: Any) -> bool:
+        """Whether ``value`` is an ordinary tensor, and the same one for all the examples."""
+        return _is_plain(value) and not _functorch.is_batchedtensor(value)
 
-    def swap(self, value: Any) -> Any:
+    def takes(self, x: Any, *others: Any) -> bool:
+        """Whether ``x`` is an ordinary tensor, in a call whose result or gradient differs by example."""
+        return _is_plain(x) and any(
+            isinstance(t, Tensor) and (_functorch.is_batchedtensor(t) or self.weights.of(t))
+            for t in (x, *others)
+        )
+
+    def expect(self, value: Any, route: str) -> Callable[[Use], None] | None:
+        """If ``value`` is trained, the function to which the backward pass must hand this use of it."""
+        weight = self.weights.of(value)
+        return None if weight is None else self.tape.expect(weight, route)
+
+    def constant(self, value: Any) -> Any:
+        """Detached if it is trained, so that autograd computes no weight gradient of its own."""
+        return value.detach() if self.weights.of(value) else value
+
+    def swap(self, value: Any, route: str | None = None) -> Any:
         """``value``, with each trained parameter in it replaced by its stand-in."""
         if type(value) in (list, tuple):
             return type(value)(map(self.swap, value))
-        name = self.name_of(value)
-        if name is None:
+        weight = self.weights.of(value)
+        if weight is None:
             return value
-        if name not in self._stand_ins:
+        if id(value) not in self._stand_ins:
             with _outside_vmap():
-                self._leaves[name] = value.detach().expand(self.batch_size, *value.shape).requires_grad_()
-            self._stand_ins[name] = _functorch._add_batch_dim(self._leaves[name], 0, self._level)
-        return self._stand_ins[name]
+                leaf = value.detach().expand(self.batch_size, *value.shape).requires_grad_()
+            add = self.tape.expect(weight, route or f"{STAND_IN} for {_name(self._func)}")
+            self._stand_ins[id(value)] = _StandIn(leaf, _functorch._add_batch_dim(leaf, 0, self._level), add)
+        return self._stand_ins[id(value)].batched
 
-    def unbatched(self, run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """``run`` on all the examples' ``x`` at once. It must not mix them."""
-        x = self._unwrapped(self.swap(x))
+    def unbatched(self, run: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
+        """``run`` on all the examples' ``tensors`` at once, examples first. It must not mix them."""
+        unwrapped = [t if t is None else self._unwrapped(self.swap(t)) for t in tensors]
         with _outside_vmap():
-            y = run(x)
+            y = run(*unwrapped)
         return _functorch._add_batch_dim(y, 0, self._level)
 
-    def tap(self, y: Tensor, x: Tensor, record: Callable[[Tensor, Tensor], None]) -> Tensor:
-        """``y``, which will call ``record(x, gradient of y)`` in the backward pass."""
+    def tap(self, y: Tensor, record: Callable[[Tensor, Any], None], x: Tensor | None) -> Tensor:
+        """``y``, which will call ``record(gradient of y, x)`` in the backward pass."""
         self.dtypes.add(y.dtype)
-        return _Tap.apply(y, self._anchor, x.detach(), record)  # type: ignore[no-untyped-call]
 
-    def _unwrapped(self, x: Tensor) -> Tensor:
-        """``x`` for every example: (B, *x.shape)."""
-        return _functorch._remove_batch_dim(x, self._level, self.batch_size, 0)
+        def precisely(grad: Tensor, x: Tensor | None) -> None:
+            with full_precision(grad.device) if self._reduced else nullcontext():
+                record(grad, x)
 
-    def _common_value(self, x: Tensor) -> Tensor:
-        if not self._provenance.is_fixed(x):  # Decided before looking at the value.
+        return _Tap.apply(y, self._anchor, x if x is None else x.detach(), precisely)  # type: ignore[no-untyped-call]
+
+    def common_value(self, x: Tensor, source: Tensor) -> Tensor:
+        """The one number in ``x``, a function of ``source``. If the examples differ, the batch is split."""
+        if not _functorch.is_batchedtensor(x):
+            return x
+        if not self._provenance.is_fixed(source):  # Decided before looking at the value.
             raise Unsupported("the model branches on a tensor that may be random")
         if x.is_floating_point() or x.numel() != 1:
             raise Unsupported("the model turns a tensor into a Python number")
@@ -185,3 +215,15 @@ class Vectorised(Forward):
         if not (values == values[0]).all():
             raise Diverged(values)
         return values[0]
+
+    def _unwrapped(self, x: Tensor) -> Tensor:
+        """``x`` for every example: (B, *x.shape)."""
+        return _functorch._remove_batch_dim(x, self._level, self.batch_size, 0)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.numel() > 0
+
+
+def _name(func: Any) -> str:
+    return getattr(getattr(func, "__self__", None), "__name__", None) or getattr(func, "__name__", "a call")

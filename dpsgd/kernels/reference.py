@@ -1,5 +1,6 @@
 """What each kernel computes, in PyTorch. These also serve the devices that Triton does not."""
 
+import functools
 import math
 import struct
 
@@ -10,6 +11,7 @@ CHACHA_CONSTANTS = struct.unpack("<4I", b"expand 32-byte k")
 NORMALS_PER_BLOCK = 8
 
 _NORM_BLOCK = 2048
+_GRAM_TILE = 128  # On a CPU, smaller tiles lose more in efficiency than the triangle saves.
 _WORD = 0xFFFFFFFF
 _NOISE_BLOCKS = 1 << 18  # Bounds the memory of the int64 temporaries.
 
@@ -19,17 +21,18 @@ def squared_norms(x: Tensor) -> Tensor:
 
     In blocks, because ``vector_norm`` adds in sequence on a CPU, and on a long row stops seeing small terms.
     """
-    whole = x.shape[-1] // _NORM_BLOCK * _NORM_BLOCK
-    total = torch.linalg.vector_norm(x[..., whole:], dim=-1).square()
-    if whole:
-        blocks = x[..., :whole].unflatten(-1, (-1, _NORM_BLOCK))
-        total += torch.linalg.vector_norm(blocks, dim=-1).square().sum(-1)
-    return total
+    width = x.shape[-1]
+    if width <= _NORM_BLOCK:
+        return torch.linalg.vector_norm(x, dim=-1).square_()
+    whole = width // _NORM_BLOCK * _NORM_BLOCK
+    blocks = (x if whole == width else x[..., :whole]).unflatten(-1, (-1, _NORM_BLOCK))
+    total = torch.linalg.vector_norm(blocks, dim=-1).square_().sum(-1)
+    return total if whole == width else total.add_(squared_norms(x[..., whole:]))
 
 
 def gram_block(width: int) -> int:
     """How many terms of a dot product are added in sequence. Near sqrt(width) has the least worst error."""
-    return 64 * math.ceil(math.sqrt(width) / 64)
+    return 128 * math.ceil(math.sqrt(width) / 128)
 
 
 def gram_error(length: int, rows: int, columns: int, dtype: torch.dtype) -> float:
@@ -43,15 +46,20 @@ def gram_error(length: int, rows: int, columns: int, dtype: torch.dtype) -> floa
 
 def gram_norms(left: Tensor, right: Tensor) -> Tensor:
     """``|left[b].T @ right[b]|^2`` without forming that product: (B, T, P), (B, T, D) -> (B,)."""
-    return _gram(left).mul_(_gram(right)).sum((1, 2))
+    parts = []
+    for start in range(0, left.shape[1], _GRAM_TILE):  # The upper triangle, a strip of tokens at a time.
+        strip = gram(left[:, start:], _GRAM_TILE).mul_(gram(right[:, start:], _GRAM_TILE))
+        if strip.shape[2] > _GRAM_TILE:
+            strip[..., _GRAM_TILE:] *= 2
+        parts.append(strip.sum((1, 2)))
+    return parts[0] if len(parts) == 1 else torch.stack(parts, 1).sum(1)
 
 
-def _gram(x: Tensor) -> Tensor:
-    first, *rest = x.split(gram_block(x.shape[2]), dim=2)
-    gram = first @ first.mT
-    for block in rest:
-        gram += block @ block.mT
-    return gram
+def gram(x: Tensor, rows: int | None = None) -> Tensor:
+    """``x[b, :rows] @ x[b].T``, added in the blocks that :func:`gram_error` assumes."""
+    block = gram_block(x.shape[2])
+    products = map(torch.bmm, x[:, :rows].split(block, 2), x.mT.split(block, 1))
+    return functools.reduce(Tensor.add_, products)
 
 
 def tile_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

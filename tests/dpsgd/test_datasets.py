@@ -12,7 +12,7 @@ from dpsgd.datasets import Reader
 
 def read(dataset, rows):
     batches = Reader(dataset).read(torch.tensor(rows, dtype=torch.int64), SecureRandom(), [])
-    return [batch.nest(batch.load()) for batch in batches]
+    return [b.nest(t[:, 0] if b.stacked else t for t in b.load()) for b in batches]
 
 
 def test_tensor_data_sets_are_gathered_in_bulk(monkeypatch):

@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
-from torch.utils.checkpoint import checkpoint
 
 from dpsgd import SlowPathWarning, UnsafeModel, clipped_grad_sum
-from dpsgd.clipping import engine, rules
+from dpsgd.clipping import rules
 from tests.oracle import assert_matches_loop, example_gradients, flat_sum, in_float64
 from tests.zoo import CASES, Net
 
@@ -39,16 +38,6 @@ def test_a_known_model_takes_one_forward_pass():
     assert passes == [(1, 4)]
 
 
-def test_a_large_batch_is_split_without_changing_the_result(monkeypatch):
-    monkeypatch.setattr(engine, "_CPU_BYTES", 0)
-    passes = []
-    model = net(lambda m, x: (passes.append(1), m.b(m.a(x).tanh()))[1])
-    assert_matches_loop(model, squared, inputs(60))
-    passes.clear()
-    flat_sum(model, squared, inputs(60), 1.0)
-    assert 1 < len(passes) < 30
-
-
 def test_a_parameter_held_outside_the_model():
     model = net(lambda m, x: m.a(x))
     held = [model.a.weight, model.b.bias]
@@ -62,6 +51,8 @@ def test_a_parameter_held_outside_the_model():
         lambda m, x: m.a(x) if x.sum() > 0 else m.b(x) if x[0, 0] > 0 else x,
         lambda m, x: [m.a, m.b][(x.sum() > 0).long()](x),
         lambda m, x: m.a(x) * m.b(x).argmax().item(),
+        lambda m, x: m.a(x) if 1 in x[:, :2].sign() else m.b(x),
+        lambda m, x: m.a(x) if torch.equal(x[:, 0].sign(), x[:, 1].sign()) else m.b(x),
     ],
 )
 def test_branches_are_split_and_stay_fast(run, size):
@@ -248,16 +239,6 @@ def test_attention_with_dropout_stays_fast():
     assert len(norms.unique()) == 9
 
 
-def test_padded_bert_with_dropout_stays_fast():
-    model, (ids, mask, labels), loss_fn = CASES["bert"]()
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.1
-    rows = [0, 1] * 6  # One without padding, and one with.
-    _, norms = flat_sum(model, loss_fn, (ids[rows], mask[rows], labels[rows]), 1.0)
-    assert len(norms.unique()) == 12
-
-
 def overwritten(flag):
     flag[:1].copy_(torch.rand(1) < 0.2)
     return flag
@@ -305,12 +286,6 @@ def fixed_projection():
 def test_known_randomness_is_refused(run):
     with pytest.raises(UnsafeModel, match="seed="):
         flat_sum(net(run), squared, inputs(), 1.0)
-
-
-def test_reentrant_checkpointing_is_refused_and_not_given_zero_gradients():
-    model = net(lambda m, x: m.b(checkpoint(m.a, x.clone().requires_grad_(), use_reentrant=True)))
-    with pytest.raises(UnsafeModel, match="use_reentrant=False"):
-        flat_sum(model, squared, inputs(), 1.0)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
@@ -368,6 +343,8 @@ def test_a_models_own_error_comes_through_unchanged():
         (dict(max_grad_norm=float("nan")), "max_grad_norm is nan"),
         (dict(batch=(torch.zeros(3, 4), torch.zeros(2))), r"\(3, 4\), \(2,\)"),
         (dict(batch={"x": torch.zeros(3, 4), "text": ["a", "b", "c"]}), r"batch\['text'\]\[0\] is a str"),
+        (dict(clipping="per-layer"), "clipping is 'per-layer'; use one of 'flat', 'per_layer'"),
+        (dict(physical_batch_size=0), "physical_batch_size is 0"),
         (dict(batch=()), "at least one"),
         (dict(loss_fn=nn.MSELoss()), r"function of \(model, batch\)"),
         (dict(loss_fn=lambda m, b: (m(*b), 1)), "returned a tuple"),

@@ -11,7 +11,7 @@ from torch import nn
 
 from dpsgd.kernels import reference
 from tests.oracle import example_gradients, flat_sum, in_float64, influence
-from tests.zoo import CASES, Net
+from tests.zoo import Net
 
 SUM_SLACK = 1e-4  # The float32 rounding of a sum of a few dozen examples.
 
@@ -31,8 +31,17 @@ MODELS = {
     "kept": lambda: (nn.Linear(20, 30), (40, 20), (40, 30)),
     "conv": lambda: (nn.Conv2d(2, 3, 2), (2, 5, 5), (3, 4, 4)),
     "tied": lambda: (Net(tied, table=nn.Parameter(torch.randn(30, 20))), (3, 20), (3, 30)),
-    "no rule": lambda: (nn.LayerNorm(20), (3, 20), (3, 20)),
-    "loop": lambda: (Net(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(4, 5, batch_first=True)), (3, 4), (3, 5)),
+    "conv by pixels": lambda: (nn.Conv2d(8, 30, 3, padding=1), (8, 2, 2), (30, 2, 2)),
+    "conv by patches": lambda: (nn.Conv2d(8, 30, 2, stride=3), (8, 5, 5), (30, 2, 2)),
+    "tiles": lambda: (Net(tied, table=nn.Parameter(torch.randn(130, 4))), (9, 4), (9, 130)),
+    "norm": lambda: (nn.LayerNorm(20), (3, 20), (3, 20)),
+    "no rule": lambda: (Net(lambda m, x: x * m.w, w=nn.Parameter(torch.randn(20))), (3, 20), (3, 20)),
+    "recurrent": lambda: (Net(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(4, 5, batch_first=True)), (3, 4), (3, 5)),
+    "loop": lambda: (
+        Net(lambda m, x: m.a(x) + 0 * x.isnan().float().sum().item(), a=nn.Linear(4, 5)),
+        (4,),
+        (5,),
+    ),
 }
 
 
@@ -43,12 +52,13 @@ MODELS = {
     ("x_scale", "grad_scale"),
     [(0, 0), (1e6, 1), (1e30, 1), (1e19, 1e19), (1e25, 1e-25), (1e18, 1e-24), (1e-24, 1e18)],
 )
-def test_extreme_values(name, others, x_scale, grad_scale):
+@pytest.mark.parametrize("clipping", ["flat", "per_layer", "automatic"])
+def test_extreme_values(name, others, x_scale, grad_scale, clipping):
     model, x_shape, grad_shape = MODELS[name]()
     x, grad = torch.randn(others + 1, *x_shape), torch.randn(others + 1, *grad_shape)
     x[0] *= x_scale
     grad[0] *= grad_scale
-    assert influence(model, chosen_gradient, (x, grad), 0, max_grad_norm=1e-7) <= 1 + SUM_SLACK
+    assert influence(model, chosen_gradient, (x, grad), 0, 1e-7, clipping=clipping) <= 1 + SUM_SLACK
 
 
 @pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")
@@ -96,6 +106,20 @@ def test_tokens_built_to_cancel(pairs, width, scale, gap, constant):
     assert influence(model, chosen_gradient, (x, grad), 2, max_grad_norm=1e-3) <= 1 + SUM_SLACK
 
 
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.2])
+@pytest.mark.parametrize("name", ["conv by pixels", "conv by patches", "tiles"])
+def test_views_built_to_cancel(name, gap):
+    model, x_shape, grad_shape = MODELS[name]()
+    x, grad = torch.randn(4, 2, *x_shape), torch.randn(4, 2, *grad_shape)
+    x[2, 0] *= 1e4
+    x[2, 1], grad[2, 1] = x[2, 0] * (1 + gap), -grad[2, 0]
+
+    def loss_fn(model, batch):
+        return chosen_gradient(model, [t[0] for t in batch])
+
+    assert influence(model, loss_fn, (x, grad), 2, max_grad_norm=1e-3) <= 1 + SUM_SLACK
+
+
 @pytest.mark.parametrize("gap", [1e-4, 1e-3, 1e-2, 0.05, 0.2])
 @pytest.mark.parametrize("constant", [False, True])
 def test_a_cancelled_norm_is_still_accurate(gap, constant):
@@ -124,18 +148,6 @@ def test_small_terms_of_a_long_row_are_not_lost():
     assert reference.squared_norms(row).item() == pytest.approx(row.double().square().sum().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["mlp", "tied_lm_head", "conv2d_groups_dilation"])
-@pytest.mark.parametrize("autocast", [False, True])
-def test_bfloat16_is_clipped_and_summed_in_float32(name, autocast):
-    model, batch, loss_fn = CASES[name]()
-    if not autocast:
-        model, batch = model.bfloat16(), tuple(t.bfloat16() if t.is_floating_point() else t for t in batch)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        total, norms = flat_sum(model, loss_fn, tuple(t[[0, 0, 0]] for t in batch), 1e-3)
-    assert total.dtype == norms.dtype == torch.float32
-    assert 0.999 * 3e-3 <= total.norm() <= 3e-3 * (1 + 1e-5)
-
-
 def test_norms_and_sums_never_use_reduced_precision_products(monkeypatch):
     seen, gram_norms = [], reference.gram_norms
 
@@ -150,7 +162,7 @@ def test_norms_and_sums_never_use_reduced_precision_products(monkeypatch):
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert seen == [("ieee", "ieee")]
+    assert set(seen) == {("ieee", "ieee")}
 
 
 def test_a_loss_cannot_couple_examples():

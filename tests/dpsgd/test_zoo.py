@@ -7,7 +7,7 @@ from tests.oracle import assert_matches_loop, in_float64, influence
 from tests.zoo import CASES
 
 # Any other model that takes the loop fails, since the test settings make the warning an error.
-LOOPED = {"activation_checkpoint", "moe_routing", "lstm", "gru", "t5"}
+LOOPED = {"activation_checkpoint", "moe_routing"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 

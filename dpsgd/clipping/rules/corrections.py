@@ -1,4 +1,4 @@
-"""Functions on which vmap differs from ordinary autograd, respelled or sent to the loop.
+"""Functions that vmap refuses, or on which it differs from ordinary autograd, respelled or sent to the loop.
 
 Most of these differ on some inputs only, which the comparison with the loop can miss. One example could then
 decide the route, and with it the gradient, of all the others.
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpsgd.clipping.rules import Unsupported
+from dpsgd.errors import Unsupported
 
 if TYPE_CHECKING:
     from dpsgd.clipping.vectorised import Vectorised
@@ -42,15 +42,34 @@ def _index_fill(run: Vectorised, input: Tensor, *args: Any, **kwargs: Any) -> Te
     return run.swap(input).clone().index_fill_(*run.swap(args), **rest)
 
 
-_METHODS = {
+def _contains(run: Vectorised, tensor: Tensor, element: Any) -> bool:
+    with run:  # So that the branch is seen.
+        return bool((tensor == element).any())
+
+
+def _equal(run: Vectorised, input: Tensor, other: Tensor) -> bool:
+    with run:
+        return input.shape == other.shape and bool((input == other).all())
+
+
+def _requires_grad(run: Vectorised, tensor: Tensor, requires_grad: bool = True) -> Any:
+    """Hugging Face and peft ask this of the embeddings, for checkpointing. No parameter's gradient needs it."""
+    return tensor if requires_grad else NotImplemented
+
+
+_METHODS: dict[str, Any] = {
     "max": _without_dim(lambda run, x: run.swap(x).flatten().amax(0)),
     "min": _without_dim(lambda run, x: run.swap(x).flatten().amin(0)),
     "median": _without_dim(_loop("median()")),
     "nanmedian": _without_dim(_loop("nanmedian()")),
     "index_fill": _index_fill,
+    "equal": _equal,
     "select_scatter": _loop("select_scatter"),
 }
-CORRECTIONS = {getattr(owner, name): fix for name, fix in _METHODS.items() for owner in (torch, Tensor)}
-CORRECTIONS[torch.embedding] = _loop("torch.embedding in place of F.embedding")
+RULES = {getattr(owner, name): fix for name, fix in _METHODS.items() for owner in (torch, Tensor)}
+RULES[Tensor.requires_grad_] = _requires_grad
+RULES[Tensor.__contains__] = _contains
+RULES[torch.embedding_bag] = _loop("torch.embedding_bag in place of F.embedding_bag")
+RULES[torch.embedding] = _loop("torch.embedding in place of F.embedding")
 if hasattr(F, "linear_cross_entropy"):
-    CORRECTIONS[F.linear_cross_entropy] = _loop("linear_cross_entropy")
+    RULES[F.linear_cross_entropy] = _loop("linear_cross_entropy")

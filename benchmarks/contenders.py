@@ -1,0 +1,93 @@
+"""One training step of each contender, as a function of no arguments.
+
+Ours is ``Trainer.step()``: Poisson sampling, gathering, clipping, secure noise, the charge and the update.
+The others are handed a ready batch of the expected size, and draw their noise with ``torch.randn``.
+"""
+
+import opacus
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import dpsgd
+
+OPACUS_MODES = ("hooks", "ghost", "ew")
+
+
+def _sgd(model):
+    return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=1e-4)
+
+
+def _step(optimizer, loss):
+    def step():
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
+
+
+def non_private(workload, model, device):
+    batch = workload.data(workload.batch_size, device)
+    return _step(_sgd(model), lambda: workload.loss(model, batch))
+
+
+def hushgrad(workload, model, device, *, batches=100):
+    """``batches`` is the size of the data set. With 1, every step takes all of it."""
+    size = workload.batch_size
+    dataset = TensorDataset(*workload.data(batches * size, device))
+    settings = dict(noise_multiplier=1.0, delta=1e-6, steps=2000, batch_size=size, max_grad_norm=1.0)
+    return dpsgd.Trainer(model, _sgd(model), dataset, workload.loss, **settings).step
+
+
+class _PerExample(nn.Module):
+    """A criterion that gives Opacus one loss for each example when it asks for them."""
+
+    reduction = "mean"
+
+    def forward(self, logits, targets):
+        losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none")
+        return losses.view(len(targets), -1).mean(1) if self.reduction == "none" else losses.mean()
+
+
+def opacus_step(mode, workload, model, device):
+    x, y = workload.data(workload.batch_size, device)
+    # What Opacus needs changed: no in-place operations, and position ids for each example.
+    for module in model.modules():
+        if hasattr(module, "inplace"):
+            module.inplace = False
+    options = {}
+    if workload.vocabulary:
+        options["position_ids"] = torch.arange(x.shape[1], device=device).repeat(len(x), 1)
+    model, optimizer, criterion = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=_sgd(model),
+        criterion=_PerExample(),
+        data_loader=DataLoader(TensorDataset(x, y), batch_size=len(x)),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )[:3]
+    criterion = criterion if mode == "ghost" else _PerExample()
+    return _step(optimizer, lambda: criterion(workload.logits(model, x, **options), y))
+
+
+def vmap_grad(workload, model, device):
+    batch, optimizer = workload.data(workload.batch_size, device), _sgd(model)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    def loss(weights, x, y):
+        return workload.loss(lambda x: torch.func.functional_call(model, weights, (x,)), (x[None], y[None]))
+
+    def step():
+        weights = {name: p.detach() for name, p in trained.items()}
+        grads = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, *batch)
+        norms = torch.stack([grad.flatten(1).norm(dim=1) for grad in grads.values()]).norm(dim=0)
+        factors = (1 / norms).clamp(max=1)
+        for name, p in trained.items():
+            p.grad = (torch.tensordot(factors, grads[name], 1) + torch.randn_like(p)) / len(norms)
+        optimizer.step()
+
+    return step

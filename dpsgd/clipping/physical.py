@@ -1,0 +1,106 @@
+"""How many examples to run at once."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Hashable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dpsgd.clipping.graph import nodes
+
+# On a CPU, small physical batches stay in cache. But each costs Python's time for every layer and a sweep
+# over all the weights, so a larger model gets more room, until that cost is shared by enough examples.
+_CACHED_BYTES = 64 << 20
+_BYTES_A_TENSOR = 7 << 18
+_WEIGHT_MULTIPLE = 4
+_ENOUGH_EXAMPLES = 32
+
+
+class Room(NamedTuple):
+    """Bytes for a physical batch."""
+
+    least: int
+    most: int
+
+    def examples(self, example_bytes: int, waiting: int) -> int:
+        # A sample that is only a little larger than enough is not worth a second pass.
+        enough = waiting if waiting <= 1.5 * _ENOUGH_EXAMPLES else _ENOUGH_EXAMPLES
+        return max(self.least // example_bytes, min(self.most // example_bytes, enough), 1)
+
+
+class PhysicalSizes:
+    """What has been learnt of one model's memory, for each shape of example."""
+
+    def __init__(self) -> None:
+        self.example_bytes: dict[Hashable, int] = {}
+        self._ceilings: dict[Hashable, int] = {}
+
+    def most(self, shapes: Hashable, waiting: int, room: Room, asked: int | None) -> int | None:
+        """The most examples to run at once, or None until their memory has been measured."""
+        if asked is None and shapes in self.example_bytes:
+            asked = room.examples(self.example_bytes[shapes], waiting)
+        return min((n for n in (asked, self._ceilings.get(shapes)) if n is not None), default=None)
+
+    def halve(self, shapes: Hashable, failed: int) -> int:
+        self._ceilings[shapes] = failed // 2
+        return failed // 2
+
+
+def split(rows: Tensor, most: int) -> list[Tensor]:
+    """Full batches and a remainder, so that neither the shapes nor the peak change with the sample's size."""
+    sizes = [most] * (len(rows) // most) + [len(rows) % most]
+    if sizes[-1] == 1 and most > 2:  # One example alone would take the loop.
+        sizes[-2:] = most - 1, 2
+    return list(rows.split([size for size in sizes if size]))
+
+
+def room(weights: list[nn.Parameter], device: torch.device) -> Room:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        half = (torch.cuda.mem_get_info(device)[0] + cached) // 2
+        return Room(half, half)
+    _keep_freed_memory()
+    sizes = [parameter.nbytes for parameter in weights]
+    return Room(_CACHED_BYTES, max(_BYTES_A_TENSOR * len(sizes), _WEIGHT_MULTIPLE * sum(sizes)))
+
+
+def saved_sizes(losses: Tensor, model: nn.Module) -> list[int]:
+    """The bytes of each tensor that the backward pass needs, less the weights and their casts."""
+    weights = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
+    own = {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+    sizes = {}
+    for tensor in (tensor for node in nodes(losses) for tensor in _saved(node)):
+        if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in own and tuple(sorted(tensor.shape)) not in weights:
+                sizes[storage.data_ptr()] = storage.nbytes()
+    return list(sizes.values())
+
+
+def _saved(node: Any) -> Iterator[Any]:
+    for name in dir(node):
+        if name.startswith("_saved_") or name == "saved_tensors":
+            value = getattr(node, name)
+            yield from value if isinstance(value, tuple) else [value]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an error class of its own."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "bad_alloc")
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """glibc would return each pass's memory to the system, and the next would fault it in page by page."""
+    tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        if mallopt(mmap_threshold, 32 << 20):  # The value to which glibc would raise it by itself.
+            mallopt(trim_threshold, 512 << 20)

@@ -1,0 +1,53 @@
+"""Cross-entropy as the plain kernel, which vmap would spell out in a dozen operations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from dpsgd.clipping.vectorised import Vectorised
+
+
+def _cross_entropy(
+    run: Vectorised,
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    **other: Any,
+) -> Any:
+    if not run.takes(input, target) or not input.dim() or any(value is not None for value in other.values()):
+        return NotImplemented
+    if weight is not None and (not run.is_shared(weight) or weight.requires_grad):
+        return NotImplemented
+    shape = input.shape[:1] + input.shape[2:] if input.dim() > 1 else ()
+    if target.shape != shape or reduction not in ("none", "sum", "mean"):
+        return NotImplemented
+
+    def batched(logits: Tensor, labels: Tensor) -> Tensor:
+        if not shape:
+            logits, labels = logits[:, None], labels[:, None]
+        options: dict[str, Any] = dict(
+            weight=weight, ignore_index=ignore_index, label_smoothing=label_smoothing
+        )
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(0, 1), reduction="none", **options)
+        if reduction == "none":
+            return losses.view(len(labels), *shape)
+        sums = losses.view(len(labels), -1).sum(1)
+        if reduction == "sum":
+            return sums
+        counted = labels != ignore_index
+        shares = counted if weight is None else weight[labels.long() * counted] * counted
+        return sums / shares.flatten(1).sum(1)
+
+    return run.unbatched(batched, input, target)
+
+
+RULES: dict[Callable[..., Any], Callable[..., Any]] = {F.cross_entropy: _cross_entropy}
