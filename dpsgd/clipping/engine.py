@@ -21,6 +21,7 @@ from dpsgd.clipping.loop import example_gradient
 from dpsgd.clipping.physical import PhysicalSizes, is_out_of_memory, room, split
 from dpsgd.clipping.precision import full_precision
 from dpsgd.clipping.records import nbytes
+from dpsgd.clipping.scratch import Rerun
 from dpsgd.clipping.selfcheck import Verdict, compare_routes
 from dpsgd.clipping.sums import ClippedSum, check_clipping, check_max_grad_norm
 from dpsgd.clipping.tape import Piece
@@ -39,6 +40,7 @@ class Learnt:
 
     verdicts: dict[Hashable, list[Verdict]] = field(default_factory=dict)
     sizes: PhysicalSizes = field(default_factory=PhysicalSizes)
+    filled: set[Hashable] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)
 
 
@@ -123,8 +125,8 @@ class Clipper:
             raise RuntimeError("torch.inference_mode() is on, and gradients are needed; leave that block")
         self._max_grad_norm, self._clipping = check_max_grad_norm(max_grad_norm), check_clipping(clipping)
         self._rng, self._physical_batch_size = rng, check_physical_batch_size(physical_batch_size)
-        self._problem = Problem(model, loss_fn, parameters, Guard(model, loss_fn, parameters), rng.secret(64))
-        self._learnt = _LEARNT.setdefault(model, Learnt())
+        guard, self._learnt = Guard(model, loss_fn, parameters), _LEARNT.setdefault(model, Learnt())
+        self._problem = Problem(model, loss_fn, parameters, guard, rng.secret(64), self._learnt.filled)
         self._refused: set[Hashable] = set()
         self._compared: set[Hashable] = set()
         self._weights = list(model.parameters())
@@ -198,6 +200,8 @@ class Clipper:
                     sizes.example_bytes[shapes] = held // len(rows) + 1
                 norms[rows] = self._add_pieces(fast, pieces)
                 return []
+        except Rerun:
+            return [rows]
         except Diverged as branch:
             return [rows[branch.values == value] for value in branch.values.unique()]
         except Exception as error:

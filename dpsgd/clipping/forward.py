@@ -1,7 +1,7 @@
 """Calling the user's loss under the guard. Both routes do it through :class:`Forward`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,7 @@ class Problem:
     # Python's and NumPy's generators give one draw to all examples in a pass. Every pass gets the same one,
     # as in ordinary training, so that an example's draw does not depend on how the batch was split.
     python_key: bytes
+    filled: set[Hashable]  # See dpsgd.clipping.scratch.
     dropout: bool = True
 
 

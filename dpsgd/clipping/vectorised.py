@@ -23,6 +23,7 @@ from dpsgd.clipping.precision import full_precision, is_reduced
 from dpsgd.clipping.provenance import Provenance
 from dpsgd.clipping.records import Dense
 from dpsgd.clipping.rules import RULES
+from dpsgd.clipping.scratch import FACTORIES, Scratch
 from dpsgd.clipping.snapshot import unwrap
 from dpsgd.clipping.tape import Piece, Tape, Use
 from dpsgd.clipping.weights import Weights
@@ -84,6 +85,7 @@ class Vectorised(Forward):
         # Every tap depends on the anchor, so asking for its gradient runs them all.
         self._anchor = torch.zeros((), requires_grad=True)
         self._provenance = Provenance(self.generators)
+        self._scratch = Scratch(problem.filled)
         self._func: Any = None
         self.branched = False
 
@@ -145,8 +147,19 @@ class Vectorised(Forward):
         if result is NotImplemented and func in RULES:
             result = RULES[func](self, *args, **kwargs)
         if result is NotImplemented:
-            result = func(*self.swap(args), **{key: self.swap(value) for key, value in kwargs.items()})
+            result = self._by_vmap(func, args, kwargs)
         self._provenance.after(states, result)
+        return result
+
+    def _by_vmap(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = func(*self.swap(args), **{key: self.swap(value) for key, value in kwargs.items()})
+        except RuntimeError as error:
+            if args and "vmap" in str(error):
+                self._scratch.refused(args[0])
+            raise
+        if func in FACTORIES and "out" not in kwargs and self._scratch.will_be_filled(result):
+            return self.unbatched(lambda x: x.clone(memory_format=torch.contiguous_format), result)
         return result
 
     # What rules are built from.

@@ -226,7 +226,28 @@ def test_a_branch_that_is_first_taken_later_is_compared_too(monkeypatch):
         assert_matches_loop(model, squared, (-positive,))
 
 
-@pytest.mark.parametrize("noise", [nn.Dropout(0.5), nn.Dropout1d(0.5), lambda x: x * torch.rand_like(x)])
+def fills_a_buffer(m, x):
+    out, total = torch.zeros(3, 4, dtype=x.dtype), torch.full((1, 4), 2.0, dtype=x.dtype)
+    for row in range(2):
+        out[row] = x = m.a(x).tanh()
+        total += x
+    out[2:].copy_(m.b.bias)
+    return out * total * torch.ones(4)
+
+
+def test_new_tensors_that_the_model_fills_stay_fast():
+    assert_matches_loop(net(fills_a_buffer), squared, inputs())
+
+
+def stochastic_depth(x):
+    keep = torch.empty(1, 30, 1)
+    keep.bernoulli_(0.5)
+    return x * keep
+
+
+@pytest.mark.parametrize(
+    "noise", [nn.Dropout(0.5), nn.Dropout1d(0.5), lambda x: x * torch.rand_like(x), stochastic_depth]
+)
 def test_randomness_stays_fast_and_differs_between_examples(noise):
     model = Net(lambda m, x: noise(m.a(x)), a=nn.Linear(4, 30))
     _, norms = flat_sum(model, squared, (torch.ones(40, 30, 4),), 1.0)

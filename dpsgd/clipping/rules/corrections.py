@@ -53,7 +53,7 @@ def _equal(run: Vectorised, input: Tensor, other: Tensor) -> bool:
 
 
 def _requires_grad(run: Vectorised, tensor: Tensor, requires_grad: bool = True) -> Any:
-    """Hugging Face and peft ask this of the embeddings, for checkpointing. No parameter's gradient needs it."""
+    """Hugging Face asks this of embeddings, for checkpointing. No parameter's gradient needs it."""
     return tensor if requires_grad else NotImplemented
 
 
