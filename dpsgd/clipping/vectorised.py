@@ -154,9 +154,8 @@ class Vectorised(Forward):
     def _by_vmap(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             result = func(*self.swap(args), **{key: self.swap(value) for key, value in kwargs.items()})
-        except RuntimeError as error:
-            if args and "vmap" in str(error):
-                self._scratch.refused(args[0])
+        except RuntimeError:
+            self._scratch.refused(args[0] if args else None)
             raise
         if func in FACTORIES and "out" not in kwargs and self._scratch.will_be_filled(result):
             return self.unbatched(lambda x: x.clone(memory_format=torch.contiguous_format), result)
