@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
 
-
-def nodes(output: Tensor) -> Iterator[Any]:
-    seen, pending = set(), [output.grad_fn]
+def nodes(*roots: Any) -> Iterator[Any]:
+    seen, pending = set(), list(roots)
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:

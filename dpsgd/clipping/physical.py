@@ -73,7 +73,7 @@ def saved_sizes(losses: Tensor, model: nn.Module) -> list[int]:
     weights = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
     own = {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())}
     sizes = {}
-    for tensor in (tensor for node in nodes(losses) for tensor in _saved(node)):
+    for tensor in (tensor for node in nodes(losses.grad_fn) for tensor in _saved(node)):
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in own and tuple(sorted(tensor.shape)) not in weights:

@@ -17,6 +17,12 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def autocast(x: Tensor) -> Tensor:
+    """The copy that autocast would have a product save, which leaves ``x`` free to be overwritten."""
+    enabled = torch.is_autocast_enabled(x.device.type) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(x.device.type)) if enabled else x
+
+
 def _backends() -> list[Any]:
     return [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
 

@@ -265,7 +265,11 @@ class Tied:
         return Cost(f"{rows.method} + {outer.method}", rows.flops + outer.flops + cross)
 
 
-def nbytes(record: object) -> int:
+def tensors_of(record: object) -> list[Tensor]:
     if isinstance(record, Tied):
-        return nbytes(record.rows) + nbytes(record.outer)
-    return sum(value.nbytes for value in vars(record).values() if isinstance(value, Tensor))
+        return tensors_of(record.rows) + tensors_of(record.outer)
+    return [value for value in vars(record).values() if isinstance(value, Tensor)]
+
+
+def nbytes(record: object) -> int:
+    return sum(tensor.nbytes for tensor in tensors_of(record))

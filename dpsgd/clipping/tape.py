@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dpsgd.clipping.patches import Patches
 from dpsgd.clipping.precision import working_dtype
-from dpsgd.clipping.records import Dense, Norms, Outer, Rows, Tied
+from dpsgd.clipping.records import Dense, Norms, Outer, Rows, Tied, tensors_of
 from dpsgd.clipping.weights import Weight
+from dpsgd.errors import Unsupported
 
 Use = Dense | Outer | Rows | Patches
 Record = Use | Tied
@@ -31,6 +32,7 @@ class Tape:
 
     Privacy:
         Every use is announced in the forward pass, so none can arrive after its parameter was measured.
+        A record that is written to after that is never summed.
     """
 
     def __init__(self, parameters: dict[str, Tensor]) -> None:
@@ -38,6 +40,7 @@ class Tape:
         self._awaited: Counter[str] = Counter()
         self._uses: dict[str, dict[Weight, list[Use]]] = defaultdict(lambda: defaultdict(list))
         self._pieces: list[Piece] = []
+        self._measured: list[tuple[Tensor, int]] = []
         self.routes: dict[str, set[str]] = defaultdict(set)
 
     def expect(self, weight: Weight, route: str) -> Callable[[Use], None]:
@@ -62,7 +65,9 @@ class Tape:
         """All the pieces. A use whose result did not reach the loss never arrives."""
         for name in list(self._uses):
             self._close(name)
-        pieces, self._pieces = self._pieces, []
+        if any(tensor._version != version for tensor, version in self._measured):
+            raise Unsupported("a backward function changes a gradient in place")
+        pieces, self._pieces, self._measured = self._pieces, [], []
         return pieces
 
     def _shape(self, weight: Weight) -> torch.Size:
@@ -80,6 +85,7 @@ class Tape:
                 weight.select(whole.transpose(0, 1)).add_(part.transpose(0, 1))
             records = {Weight(name): Dense.of(whole)}
         self._pieces += [Piece(weight, record, record.norms()) for weight, record in records.items()]
+        self._measured += [(t, t._version) for record in records.values() for t in tensors_of(record)]
 
 
 def _overlap(ranges: list[range]) -> bool:

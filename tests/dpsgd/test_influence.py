@@ -173,3 +173,43 @@ def test_a_loss_cannot_couple_examples():
     x = torch.randn(30, 4)
     x[3] = 1e3
     assert influence(nn.Linear(4, 4), centred, (x,), 3, max_grad_norm=0.1) <= 1 + SUM_SLACK
+
+
+class ScalesInPlace(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, scale):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul_(*ctx.saved_tensors), None
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")
+def test_a_gradient_that_is_overwritten_after_it_was_measured():
+    def loss_fn(m, batch):
+        return (ScalesInPlace.apply(0.01 * m[0](batch[0]), batch[1]) + m[1](batch[0])).square().sum()
+
+    model, scales = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), torch.ones(12, 1)
+    scales[4] = 100
+    assert influence(model, loss_fn, (torch.randn(12, 4), scales), 4, 0.1) <= 1 + SUM_SLACK
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")
+def test_backward_inside_the_loss_leaves_nothing_for_the_next_example():
+    model, outside = nn.Linear(4, 4), nn.Parameter(torch.ones(4))
+
+    def loss_fn(model, batch):
+        (chosen_gradient(model, batch) * outside).sum().backward()
+        return (model(batch[0]) @ model.weight.grad * outside.grad).sum()
+
+    batch = torch.randn(2, 20, 4)
+    batch[:, 0] *= 100
+    assert influence(model, loss_fn, tuple(batch), 0, 0.1) <= 1 + SUM_SLACK
+    assert model.weight.grad is outside.grad is None

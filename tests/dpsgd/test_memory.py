@@ -163,3 +163,15 @@ def test_hugging_faces_checkpointing(reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     with pytest.warns(SlowPathWarning, match="checkpoint"):
         torch.testing.assert_close(flat_sum(model, loss_fn, batch, 0.1), expected)
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")
+def test_a_tensor_that_a_reentrant_checkpoint_closes_over_gets_no_gradient():
+    outside = nn.Parameter(torch.ones(4))
+
+    def run(m, x):
+        scale = outside * 2
+        return checkpoint(lambda h: h * scale, m.a(x), use_reentrant=True)
+
+    assert flat_sum(Net(run, a=nn.Linear(4, 4)), squared, (torch.randn(3, 4),), 1.0)[0].norm() > 0
+    assert outside.grad is None

@@ -76,3 +76,12 @@ def test_a_disabled_scaler_is_harmless():
     scaler = torch.amp.GradScaler("cpu", enabled=False)
     _, norms = flat_sum(nn.Linear(3, 1), lambda m, x: scaler.scale(m(x)), torch.ones(2, 3), 1.0)
     assert norms.tolist() == pytest.approx([2, 2])
+
+
+def test_an_input_that_autocast_copies_may_be_overwritten():
+    @torch.autocast("cpu", torch.bfloat16)
+    def loss_fn(model, x):
+        x += model(x)
+        return x.square()
+
+    assert flat_sum(nn.Linear(4, 4), loss_fn, torch.randn(5, 4), 1.0)[1].min() > 0

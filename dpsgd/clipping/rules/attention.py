@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from dpsgd.clipping.snapshot import unwrap
+
 if TYPE_CHECKING:
     from dpsgd.clipping.vectorised import Vectorised
 
@@ -30,7 +32,14 @@ def _attention(
     if attn_mask is not None:
         if not 2 <= attn_mask.dim() <= dims:
             return NotImplemented
-        attn_mask = run.swap(attn_mask)[(None,) * (dims - attn_mask.dim())]
+        attn_mask = run.swap(attn_mask)
+        # The backends give different gradients to a row that an additive mask hides whole, so folding must
+        # not change which one is chosen. A trained mask always gets the plain one.
+        additive = attn_mask.is_floating_point() and not unwrap(attn_mask).requires_grad
+        usual = dims == 4 and attn_mask.dim() != 3 and len(query) == len(key) == len(value)
+        if additive and not (usual and query.stride(3) == key.stride(3) == value.stride(3) == 1):
+            return NotImplemented
+        attn_mask = attn_mask[(None,) * (dims - attn_mask.dim())]
 
     def batched(*tensors: Any) -> Tensor:
         if dims < 4:

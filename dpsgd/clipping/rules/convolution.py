@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpsgd.clipping.patches import Patches, Window
-from dpsgd.clipping.precision import widen
+from dpsgd.clipping.precision import autocast, widen
 from dpsgd.clipping.records import Dense
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def _convolution(
             add_bias(Dense.of(widen(grad).sum((1, *range(3, grad.dim())))))
 
     def batched(x: Tensor) -> Tensor:
-        images = x.flatten(0, -dims - 2)
+        images = autocast(x).flatten(0, -dims - 2)
         y = func(images, run.constant(weight), run.constant(bias), **options)
         if add_weight or add_bias:
             y = run.tap(y, record, images if add_weight else None)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor
 
+from dpsgd.clipping.precision import widen
 from dpsgd.clipping.records import Rows
 from dpsgd.errors import Unsupported
 
@@ -110,18 +111,25 @@ def _embedding_bag(
         if not run.common_value((offsets[:1] == 0).all() & (offsets.diff() >= 0).all() & ends.all(), offsets):
             raise Unsupported("an embedding bag's offsets do not cover its ids in order")
     with run:
-        rows = F.embedding(ids, weight)
-    if per_sample_weights is not None:
-        rows = rows * run.swap(per_sample_weights).reshape(-1, 1)
+        rows = widen(F.embedding(ids, weight))
     if padding_idx is not None:
         bags = torch.where(ids == padding_idx % len(weight), count, bags)  # A spare bag, which is dropped.
+    if per_sample_weights is not None:
+        rows = rows * torch.where(bags < count, run.swap(per_sample_weights).flatten(), 0)[:, None]
+    return _reduced(rows, bags, count, mode).to(weight.dtype)
+
+
+def _reduced(rows: Tensor, bags: Tensor, count: int, mode: str) -> Tensor:
+    """(N, D) -> (count, D), where row n goes to bag ``bags[n]``, or to none if that is ``count``."""
     slots, empty = bags[:, None].expand_as(rows), rows.new_zeros(count + 1, rows.shape[1])
     if mode == "max":
         # The first of equal values wins, and an empty bag picks a row of zeros.
         values = rows.detach()
         best = empty.scatter_reduce(0, slots, values, "amax", include_self=False)
-        winners = torch.where(values == best.gather(0, slots), positions[:, None], len(ids))
-        first = torch.full_like(empty, len(ids), dtype=torch.int64).scatter_reduce(0, slots, winners, "amin")
+        winners = torch.where(
+            values == best.gather(0, slots), torch.arange(len(rows), device=rows.device)[:, None], len(rows)
+        )
+        first = torch.full_like(empty, len(rows), dtype=torch.int64).scatter_reduce(0, slots, winners, "amin")
         return F.pad(rows, (0, 0, 0, 1)).gather(0, first[:count])
     sums = empty.scatter_add(0, slots, rows)[:count]
     if mode == "sum":

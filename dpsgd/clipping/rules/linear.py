@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpsgd.clipping.precision import widen
+from dpsgd.clipping.precision import autocast, widen
 from dpsgd.clipping.records import Dense, Outer
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def _affine(run: Vectorised, x: Any, weight: Any, bias: Any, *, transposed: bool
             add_bias(Dense.of(grad[:, 0] if grad.shape[1] == 1 else widen(grad).sum(1)))
 
     def batched(x: Tensor) -> Tensor:
-        rows, matrix = x.reshape(-1, x.shape[-1]), run.constant(weight)
+        rows, matrix = autocast(x).reshape(-1, x.shape[-1]), run.constant(weight)
         y = F.linear(rows, matrix.T if transposed else matrix, run.constant(bias))
         if add_weight or add_bias:
             y = run.tap(y, record, rows if add_weight else None)

@@ -43,8 +43,9 @@ def _cross_entropy(
         sums = losses.view(len(labels), -1).sum(1)
         if reduction == "sum":
             return sums
+        labels = labels.long()  # In uint8, -100 would compare equal to 156.
         counted = labels != ignore_index
-        shares = counted if weight is None else weight[labels.long() * counted] * counted
+        shares = counted if weight is None else weight[labels * counted] * counted
         return sums / shares.flatten(1).sum(1)
 
     return run.unbatched(batched, input, target)

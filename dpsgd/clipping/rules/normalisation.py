@@ -145,7 +145,12 @@ def _instance_norm(
         return _batch_norm(run, input, running_mean, running_var, weight, bias, False, momentum, eps)
     if running_mean is not None or running_var is not None or input.dim() < 3:
         return NotImplemented
-    return _group_norm(run, input, input.shape[1], weight, bias, eps)
+
+    # Not as a group norm, whose backward pass cancels badly on a nearly constant channel.
+    def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return F.instance_norm(x, None, None, weight, bias, True, momentum, eps)
+
+    return _scaled(run, norm, input, weight, bias, start=1)
 
 
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {

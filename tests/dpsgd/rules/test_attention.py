@@ -1,12 +1,13 @@
 """Attention against ordinary autograd."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.oracle import assert_rule_holds
+from tests.oracle import assert_matches_loop, assert_rule_holds, uneven_loss
 from tests.strategies import randomised, scales, small
 from tests.zoo import Net
 
@@ -67,3 +68,15 @@ def test_multi_head_attention(inputs, layout, mask, options, need_weights, train
     padding = torch.arange(3) > torch.randint(3, (4, 1))
     model = randomised(Net(run, attention=attention)).train(training)
     assert_rule_holds(model, (torch.randn(4, 3, 6), padding), scale, stand_ins=options["add_bias_kv"])
+
+
+@pytest.mark.parametrize(("dims", "mask_dims"), [(2, 2), (3, 2), (3, 3), (4, 2), (4, 3), (4, 4), (5, 5)])
+def test_rows_that_an_additive_mask_hides_whole(dims, mask_dims):
+    def run(m, x, mask):
+        x = m.first(x[0])[(None,) * (dims - 2)]
+        return F.scaled_dot_product_attention(x, x, x, mask[0][(None,) * (mask_dims - 2)])
+
+    masks = torch.zeros(6, 5, 5)
+    masks[:, 3:] = -1e9
+    model = Net(run, first=nn.Linear(4, 4))
+    assert_matches_loop(model, uneven_loss, (torch.randn(6, 5, 4), masks), tolerance=1e-4)

@@ -133,3 +133,10 @@ def test_no_tensor_is_batch_by_vocabulary_by_width(run, length):
             model, lambda m, ids: m(ids).sum(), ids, max_grad_norm=1, physical_batch_size=6
         )
     assert model.table.numel() <= largest.values <= 3 * model.table.numel()
+
+
+def test_the_weights_of_padding_are_never_read():
+    bag = nn.EmbeddingBag(5, 3, mode="sum", padding_idx=0)
+    model = Net(lambda m, ids, weights: m.bag(ids, per_sample_weights=weights), bag=bag).double()
+    ids = torch.tensor([[1, 2, 3]] * 3 + [[4, 0, 0]] * 2)
+    assert_matches_loop(model, uneven_loss, (ids, ids.double() / ids))

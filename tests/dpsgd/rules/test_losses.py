@@ -42,3 +42,9 @@ def test_an_example_with_every_label_ignored_keeps_its_other_losses():
     labels = torch.randint(4, (5, 2))
     labels[3] = -100
     assert_matches_loop(nn.Linear(3, 4).double(), loss_fn, (torch.randn(5, 2, 3).double(), labels))
+
+
+def test_a_uint8_label_is_not_taken_for_the_ignored_one():
+    batch = torch.randn(5, 3).double(), torch.tensor([1, 2, 3, 156, 4], dtype=torch.uint8)
+    model = Net(lambda m, x, y: F.cross_entropy(m.head(x), y), head=nn.Linear(3, 200)).double()
+    assert_matches_loop(model, lambda model, batch: model(*batch), batch)

@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dpsgd
-from tests.oracle import assert_rule_holds, uneven_loss
+from tests.oracle import assert_rule_holds, example_gradients, flat_sum, uneven_loss
 from tests.strategies import freeze, frozen, randomised, scales, small
 from tests.zoo import Net
 
@@ -94,3 +95,46 @@ def test_groups_that_do_not_divide_the_channels_are_an_error():
     model = Net(lambda m, x: F.group_norm(x, 2, m.w), w=nn.Parameter(torch.ones(3)))
     with pytest.raises(RuntimeError, match="divisible"):
         dpsgd.clipped_grad_sum(model, uneven_loss, (torch.randn(4, 3, 2),), max_grad_norm=1)
+
+
+def test_instance_norm_of_a_blank_image():
+    model, target = (
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.InstanceNorm2d(4, affine=True)),
+        torch.randn(4, 14, 14),
+    )
+    batch = (torch.rand(9, 3, 16, 16) * 255,)
+    batch[0][1] = 255
+
+    def loss_fn(model, batch):
+        return (model(*batch) - target).square()
+
+    expected = example_gradients(model, loss_fn, batch).norm(dim=1)
+    torch.testing.assert_close(flat_sum(model, loss_fn, batch, 1.0)[1], expected, rtol=0.05, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::dpsgd.SlowPathWarning")
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm2d(4).eval(), nn.InstanceNorm2d(4, affine=True), nn.GroupNorm(2, 4)]
+)
+@pytest.mark.parametrize("route", ["fast", "loop", "checkpoint", "reentrant"])
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("from_tokens", [False, True])
+def test_one_image_whose_gradient_is_transposed(norm, route, from_tokens, copies):
+    """torch is wrong about this on a batch of one, so the reference is the whole batch."""
+
+    def run(m, x, wrapped=True):
+        x = m.first(x)
+        x = x.mT.unflatten(2, (3, 3)) if from_tokens else x.view(-1, 4, 3, 3)
+        if wrapped and route in ("checkpoint", "reentrant"):
+            x = checkpoint(m.norm, x, use_reentrant=route == "reentrant")
+        else:
+            x = m.norm(x)
+        return m.last(torch.cat([x.flatten(2).transpose(1, 2)] * copies, 1)).sin()
+
+    model = Net(run, first=nn.Linear(4, 4), norm=norm, last=nn.Linear(4, 2)).double()
+    x, size = torch.randn(3, 9, 4).double(), 1 if route == "loop" else None
+    expected = torch.autograd.grad(3 * model(x, False).mean(), list(model.parameters()))
+    grads, _ = dpsgd.clipped_grad_sum(
+        model, lambda m, x: m(x), x, max_grad_norm=1e9, physical_batch_size=size
+    )
+    torch.testing.assert_close(tuple(grads.values()), expected)
