@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 import warnings
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from dpsgd.batches import Batch
 from dpsgd.clipping.forward import LossFn, Problem
 from dpsgd.clipping.guard import Guard, check_model
 from dpsgd.clipping.loop import example_gradient
-from dpsgd.clipping.physical import PhysicalSizes, is_out_of_memory, room, split
+from dpsgd.clipping.physical import PhysicalSizes, is_out_of_memory, room, take
 from dpsgd.clipping.precision import full_precision
 from dpsgd.clipping.records import nbytes
 from dpsgd.clipping.scratch import Rerun
@@ -30,7 +31,6 @@ from dpsgd.clipping.weights import Weight
 from dpsgd.errors import SlowPathWarning, UnsafeModel, Unsupported, loop_reason
 from dpsgd.global_rngs import secret_torch_rngs
 
-_FIRST_BATCH = 3  # Examples in the physical batch that measures memory for a new shape.
 _MOST_COMPARISONS = 5  # Logical batches in which to wait for every gradient to be non-zero once.
 
 
@@ -160,7 +160,7 @@ class Clipper:
 
     def _add(self, batch: Batch) -> Tensor:
         norms = torch.zeros(len(batch), dtype=self._sum.dtype, device=self._sum.device)
-        pending = [torch.arange(len(batch), device="cpu")] if len(batch) else []
+        pending = deque([[torch.arange(len(batch), device="cpu")]] if len(batch) else [])
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(secret_torch_rngs(self._rng, self.devices))
@@ -168,7 +168,7 @@ class Clipper:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             try:
                 while pending:
-                    pending += self._add_some(batch, pending.pop(), norms)
+                    pending += self._add_group(batch, torch.cat(pending.popleft()), norms)
             except _Halved:
                 self._problem.guard.finish()
                 raise
@@ -177,44 +177,49 @@ class Clipper:
                 raise
         return norms
 
-    def _add_some(self, batch: Batch, rows: Tensor, norms: Tensor) -> list[Tensor]:
-        """Add ``rows``, or return them in groups to try again."""
-        shapes, sizes = (self._setting, batch.example_shapes), self._learnt.sizes
-        if shapes in self._refused or len(rows) == 1:
-            self._loop(batch, rows, norms, None)
-            return []
-        most = sizes.most(shapes, len(rows), self._room, self._physical_batch_size)
-        if most is None and len(rows) > _FIRST_BATCH + 1:
-            return [rows[_FIRST_BATCH:], rows[:_FIRST_BATCH]]
-        if most is not None and len(rows) > most:
-            return split(rows, most)
+    def _add_group(self, batch: Batch, group: Tensor, norms: Tensor) -> Iterable[list[Tensor]]:
+        """Add ``group`` in physical batches. Return the rows of those that diverged, gathered by branch."""
+        shapes, branches = (self._setting, batch.example_shapes), defaultdict(list)
+        whole = len(group)
+        while len(group):
+            most = self._learnt.sizes.most(shapes, whole, self._room, self._physical_batch_size)
+            rows, group = take(group, most)
+            try:
+                self._add_physical(batch, rows, norms, shapes, measure=most is None)
+            except Rerun:
+                group = torch.cat([rows, group])
+            except Diverged as branch:
+                for value in branch.values.unique().tolist():
+                    branches[branch.after, value].append(rows[branch.values == value])
+        return branches.values()
 
-        fast, pieces = Vectorised(self._problem, measure=most is None), None
+    def _add_physical(
+        self, batch: Batch, rows: Tensor, norms: Tensor, shapes: Hashable, *, measure: bool
+    ) -> None:
+        if shapes in self._refused or len(rows) == 1:
+            return self._loop(batch, rows, norms, None)
+        sizes = self._learnt.sizes
+        fast, pieces = Vectorised(self._problem, measure=measure), None
         try:
             pieces = self._fast(fast, batch.select(rows))
             if not isinstance(pieces, str):
-                if most is None:
+                if measure:
                     # Records take the place of activations, and the largest of those has two gradients.
                     held = max(sum(fast.saved_sizes), sum(nbytes(piece.record) for piece in pieces))
                     held += 2 * max(fast.saved_sizes)
                     sizes.example_bytes[shapes] = held // len(rows) + 1
                 norms[rows] = self._add_pieces(fast, pieces)
-                return []
-        except Rerun:
-            return [rows]
-        except Diverged as branch:
-            return [rows[branch.values == value] for value in branch.values.unique()]
+                return None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             half = sizes.halve(shapes, len(rows))
             self._warn(f"ran out of memory on {len(rows)} examples, and now runs at most {half} at once")
             raise _Halved from None
-        if not fast.branched:  # Or else it is this branch's alone, and must not change others' route.
+        if not fast.branches:  # Or else it is this branch's alone, and must not change others' route.
             self._refused.add(shapes)
         del fast
-        self._loop(batch, rows, norms, pieces)
-        return []
+        return self._loop(batch, rows, norms, pieces)
 
     def _fast(self, fast: Vectorised, batch: Batch) -> list[Piece] | str:
         """The examples' gradients, or the reason that they need the loop."""

@@ -15,9 +15,11 @@ from dpsgd.clipping.graph import nodes
 # On a CPU, small physical batches stay in cache. But each costs Python's time for every layer and a sweep
 # over all the weights, so a larger model gets more room, until that cost is shared by enough examples.
 _CACHED_BYTES = 64 << 20
+_ROOMY_BYTES = 184 << 20
 _BYTES_A_TENSOR = 7 << 18
 _WEIGHT_MULTIPLE = 4
 _ENOUGH_EXAMPLES = 32
+_FIRST_BATCH = 3  # Examples in the physical batch that measures memory for a new shape.
 
 
 class Room(NamedTuple):
@@ -50,12 +52,12 @@ class PhysicalSizes:
         return failed // 2
 
 
-def split(rows: Tensor, most: int) -> list[Tensor]:
-    """Full batches and a remainder, so that neither the shapes nor the peak change with the sample's size."""
-    sizes = [most] * (len(rows) // most) + [len(rows) % most]
-    if sizes[-1] == 1 and most > 2:  # One example alone would take the loop.
-        sizes[-2:] = most - 1, 2
-    return list(rows.split([size for size in sizes if size]))
+def take(rows: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
+    """The next physical batch and the rest. Batches are full, so the peak does not vary with the sample."""
+    size = most or _FIRST_BATCH
+    if len(rows) == size + 1 and size > 2:  # One example alone would take the loop.
+        size -= 1
+    return rows[:size], rows[size:]
 
 
 def room(weights: list[nn.Parameter], device: torch.device) -> Room:
@@ -65,7 +67,7 @@ def room(weights: list[nn.Parameter], device: torch.device) -> Room:
         return Room(half, half)
     _keep_freed_memory()
     sizes = [parameter.nbytes for parameter in weights]
-    return Room(_CACHED_BYTES, max(_BYTES_A_TENSOR * len(sizes), _WEIGHT_MULTIPLE * sum(sizes)))
+    return Room(_CACHED_BYTES, max(_ROOMY_BYTES, _BYTES_A_TENSOR * len(sizes), _WEIGHT_MULTIPLE * sum(sizes)))
 
 
 def saved_sizes(losses: Tensor, model: nn.Module) -> list[int]:

@@ -46,8 +46,8 @@ _warn_of_vmap_fallbacks = _functorch._set_vmap_fallback_warning_enabled  # type:
 class Diverged(BaseException):
     """Examples take different Python branches. Not an Exception, so that a model cannot swallow it."""
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
+    def __init__(self, values: Tensor, after: tuple[int, ...]) -> None:
+        self.values, self.after = values, after
 
 
 class _Tap(torch.autograd.Function):
@@ -87,7 +87,7 @@ class Vectorised(Forward):
         self._provenance = Provenance(self.generators)
         self._scratch = Scratch(problem.filled)
         self._func: Any = None
-        self.branched = False
+        self.branches: tuple[int, ...] = ()  # The values on which all the examples have agreed.
 
     def run(self, batch: Batch, *, randomness: str = "different") -> list[Piece]:
         """The per-example gradients of every parameter that the loss reaches."""
@@ -222,10 +222,10 @@ class Vectorised(Forward):
             raise Unsupported("the model branches on a tensor that may be random")
         if x.is_floating_point() or x.numel() != 1:
             raise Unsupported("the model turns a tensor into a Python number")
-        self.branched = True
         values = self._unwrapped(x).reshape(-1).cpu()
         if not (values == values[0]).all():
-            raise Diverged(values)
+            raise Diverged(values, self.branches)
+        self.branches += (int(values[0]),)
         return values[0]
 
     def _unwrapped(self, x: Tensor) -> Tensor:

@@ -34,11 +34,26 @@ def watched(sizes, room=None):
     return Net(run, a=nn.Linear(4, 4), b=nn.Linear(4, 4)).double()
 
 
-@given(st.integers(1, 50), st.integers(1, 20))
-def test_a_split_holds_each_row_once(size, extra):
-    parts = physical.split(torch.arange(size + extra), size)
-    assert torch.cat(parts).tolist() == list(range(size + extra))
-    assert all(1 <= len(part) <= size for part in parts)
+@given(st.integers(1, 30), st.integers(1, 9))
+def test_each_example_is_counted_once_however_the_batch_splits(size, most):
+    model = Net(
+        lambda m, x: m.a(x) if x.argmax() % 3 else m.a(x) * (1 if x.argmax() % 2 else -1),
+        a=nn.Linear(30, 1, bias=False),
+    )
+    total, norms = flat_sum(model, lambda m, x: m(x), torch.eye(30)[:size], 2.0, physical_batch_size=most)
+    assert total.abs().tolist() == [1] * size + [0] * (30 - size)
+    assert norms.tolist() == pytest.approx([1] * size)
+
+
+def test_examples_that_branch_alike_are_gathered_into_full_batches():
+    sizes = []
+    inner = watched(sizes)
+    model = Net(lambda m, x: m.inner(x if x.sum() > 0 else -x), inner=inner)
+    batch = (torch.tensor([1.0, -1]).repeat(4, 16).T.double(),)
+    for _ in range(2):
+        sizes.clear()
+        flat_sum(model, squared, batch, 1.0, physical_batch_size=8)
+    assert sizes == [8] * 4
 
 
 def test_a_larger_logical_batch_takes_no_larger_physical_one(monkeypatch):
