@@ -24,6 +24,11 @@ _DROPOUT: dict[Callable[..., Any], tuple[int, str]] = {
     F.multi_head_attention_forward: (10, "dropout_p"),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], (-4, "dropout")),
 }
+# Models call these often, and none can change anything or carry a gradient.
+_DESCRIBES = frozenset(
+    [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point]
+    + [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")]
+)
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _KNOWN_RANDOMNESS = (
     "loss_fn or the model {}, so that one example can shift the random draws of the others. "
@@ -70,7 +75,7 @@ class Forward(TorchFunctionMode):
                 if not isinstance(loss, Tensor) or not loss.is_floating_point():
                     kind = f"{loss.dtype} tensor" if isinstance(loss, Tensor) else type(loss).__name__
                     raise TypeError(f"loss_fn returned a {kind}; it must return a floating-point tensor")
-                loss = loss.mean()
+                loss = loss.mean() if loss.dim() else loss
         finally:
             problem.guard.after_forward()
         return loss
@@ -79,6 +84,8 @@ class Forward(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _DESCRIBES:
+            return func(*args, **kwargs)
         if func == _SET_DATA and args[0] is args[1]:  # What a needless model.to(device) does.
             return None
         self.problem.guard.before(func, args, kwargs)

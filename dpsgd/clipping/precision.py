@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def working_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.promote_types(parameter.dtype, torch.float32)
+    return torch.float64 if parameter.dtype == torch.float64 else torch.float32
 
 
 def widen(tensor: Tensor) -> Tensor:
     """In float32 at least."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class Dense:
 
     @classmethod
     def of(cls, grads: Tensor) -> Dense:
-        return cls(widen(grads).reshape(len(grads), -1))
+        return cls(widen(grads if grads.dim() == 2 else grads.reshape(len(grads), -1)))
 
     def to(self, dtype: torch.dtype) -> Dense:
         return self if self.grads.dtype == dtype else Dense(self.grads.to(dtype), self.last)
@@ -92,7 +92,7 @@ class Dense:
         if self.last is not None:
             total += in_parameter_order(weights @ self.grads, total.shape, self.last)
         else:
-            total.view(-1).addmv_(self.grads.T, weights)
+            (total if total.dim() == 1 else total.view(-1)).addmv_(self.grads.T, weights)
 
     def cost(self) -> Cost:
         return Cost("kept", 4 * self.grads.shape[1])

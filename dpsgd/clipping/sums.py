@@ -110,7 +110,7 @@ class ClippedSum:
         for weight, _, norms in pieces:
             for row, part in zip(rows[self._group[weight.name] :: self._groups], norms, strict=True):
                 if part is not None:
-                    row.add_(part.to(self.device))
+                    row.add_(part if part.device == self.device else part.to(self.device))
         return sums.chunk(2)
 
     def _factors(self, norms: Tensor) -> Tensor:

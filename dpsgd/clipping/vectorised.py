@@ -32,10 +32,7 @@ from dpsgd.errors import Unsupported
 STAND_IN = "stand-in"
 
 # These carry no gradient, so they may see the real parameter.
-_NO_GRADIENT = frozenset(
-    [Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.detach, Tensor.is_floating_point]
-    + [getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda", "data")]
-)
+_NO_GRADIENT = frozenset([Tensor.detach, vars(torch._C.TensorBase)["data"].__get__])
 _REQUIRES_GRAD, _GRAD_FN = (getattr(Tensor, name).__get__ for name in ("requires_grad", "grad_fn"))
 _TO_PYTHON = frozenset([Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__index__])
 _DIFFERENTIATES = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])

@@ -25,7 +25,7 @@ def squared_norms(x: Tensor) -> Tensor:
     if width <= _NORM_BLOCK:
         return torch.linalg.vector_norm(x, dim=-1).square_()
     whole = width // _NORM_BLOCK * _NORM_BLOCK
-    blocks = (x if whole == width else x[..., :whole]).unflatten(-1, (-1, _NORM_BLOCK))
+    blocks = (x if whole == width else x[..., :whole]).view(*x.shape[:-1], whole // _NORM_BLOCK, _NORM_BLOCK)
     total = torch.linalg.vector_norm(blocks, dim=-1).square_().sum(-1)
     return total if whole == width else total.add_(squared_norms(x[..., whole:]))
 
@@ -64,7 +64,7 @@ def gram(x: Tensor, rows: int | None = None) -> Tensor:
 
 def tile_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """``left[b].T @ right[b]`` and its squared norm: (B, T, P), (B, T, D) -> (B, P, D), (B,)."""
-    grads = left.mT @ right
+    grads = torch.bmm(left.mT, right)
     return grads, squared_norms(grads.flatten(1))
 
 

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from dpsgd.clipping.vectorised import Vectorised
 
 
+def _each_sum(values: Tensor, size: int) -> Tensor:
+    return values if values.shape == (size,) else values.reshape(size, -1).sum(1)
+
+
 def _cross_entropy(
     run: Vectorised,
     input: Tensor,
@@ -34,19 +38,20 @@ def _cross_entropy(
     def batched(logits: Tensor, labels: Tensor) -> Tensor:
         if not shape:
             logits, labels = logits[:, None], labels[:, None]
+        labels = labels.flatten(0, 1)
         options: dict[str, Any] = dict(
             weight=weight, ignore_index=ignore_index, label_smoothing=label_smoothing
         )
-        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(0, 1), reduction="none", **options)
+        losses = F.cross_entropy(logits.flatten(0, 1), labels, reduction="none", **options)
         if reduction == "none":
-            return losses.view(len(labels), *shape)
-        sums = losses.view(len(labels), -1).sum(1)
+            return losses.view(run.batch_size, *shape)
+        sums = _each_sum(losses, run.batch_size)
         if reduction == "sum":
             return sums
         labels = labels.long()  # In uint8, -100 would compare equal to 156.
         counted = labels != ignore_index
         shares = counted if weight is None else weight[labels * counted] * counted
-        return sums / shares.flatten(1).sum(1)
+        return sums / _each_sum(shares, run.batch_size)
 
     return run.unbatched(batched, input, target)
 
