@@ -1,7 +1,9 @@
 """Time a whole private step beside a non-private one, Opacus and vmap(grad), interleaved in one run."""
 
 import argparse
+import gc
 import json
+import math
 import platform
 import random
 import statistics
@@ -19,7 +21,7 @@ from workloads import SIX, WORKLOADS
 
 from accountants import SecureRandom
 
-WARM_UP = 3
+WARM_UP = 2
 PEERS = ("Opacus", "vmap(grad)")
 
 
@@ -54,6 +56,7 @@ def fastest(candidates, workload, device):
         except Exception as error:
             print(f"  ({name} fails: {str(error).strip().splitlines()[0][:100]})")
         step = None
+        gc.collect()
     if not times:
         return {}
     name = min(times, key=times.get)
@@ -70,11 +73,13 @@ def measure(workload, device, peers, rounds, budget):
         modes = {f"Opacus {mode}": partial(contenders.opacus_step, mode) for mode in contenders.OPACUS_MODES}
         steps |= fastest(modes, workload, device)
     if "vmap(grad)" in peers:
-        steps |= fastest({"vmap(grad)": contenders.vmap_grad}, workload, device)
+        steps["vmap(grad)"] = contenders.vmap_grad(workload, workload.model().to(device), device)
     warm = {name: [seconds(step, device) for _ in range(WARM_UP)][-1] for name, step in steps.items()}
-    times, end = {name: [] for name in steps}, time.monotonic() + budget
+    times, end = {name: [] for name in steps}, math.inf
     for i in range(rounds):
-        if i >= 5 and time.monotonic() > end:
+        if i == 5:
+            end = time.monotonic() + budget
+        if time.monotonic() > end:
             break
         for name in random.sample(list(steps), len(steps)):
             if i >= 5 and warm[name] > 4 * warm["non-private"]:
@@ -95,7 +100,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(SIX))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=300, help="the most for a workload")
-    parser.add_argument("--seconds", type=float, default=60, help="for a workload, after five rounds")
+    parser.add_argument("--seconds", type=float, default=45, help="for a workload, after five rounds")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--json", type=Path, help="also write the results to this file, for chart.py")
     args = parser.parse_args()
@@ -110,6 +115,7 @@ def main():
     print("| Workload | Step | Median ms (quartiles) | Over non-private |\n|---|---|---|---|")
     results = {}
     for name in args.workloads:
+        gc.collect()
         results[name] = measure(WORKLOADS[name], device, args.peers, args.rounds, args.seconds)
         for label, (low, median, high) in results[name].items():
             ratio = median / results[name]["non-private"][1]

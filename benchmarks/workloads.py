@@ -111,6 +111,6 @@ SIX = {
     "lora": Workload(lora, (64,), 16, 16384),
 }
 WORKLOADS = SIX | {
-    "gpt2-small-128": Workload(gpt2_small, (128,), 8, 50257),
+    "gpt2-small-128": Workload(gpt2_small, (128,), 4, 50257),
     "gpt2-small-1024": Workload(gpt2_small, (1024,), 2, 50257),
 }
