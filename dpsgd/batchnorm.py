@@ -5,6 +5,8 @@ from collections import OrderedDict
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from dpsgd.clipping.guard import check_module, describe
+
 _MOST_GROUPS = 32  # Wu and He 2018.
 _FEWEST_CHANNELS = 4  # In a group. Without spatial axes, one channel would be normalised to zero.
 
@@ -19,8 +21,7 @@ def replace_batchnorm(model: nn.Module) -> nn.Module:
     >>> replace_batchnorm(nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64)))[1].num_groups
     16
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_module(model)
     # All built first, so that an error leaves the model as it was.
     new = {m: _replacement(path, m) for path, m in model.named_modules() if isinstance(m, _BatchNorm)}
     for parent in list(model.modules()):
@@ -32,7 +33,7 @@ def replace_batchnorm(model: nn.Module) -> nn.Module:
 
 def _replacement(path: str, old: _BatchNorm) -> nn.Module:
     kind, channels = type(old), old.num_features
-    where = f"{f'Module {path!r}' if path else 'The model'} ({kind.__name__})"
+    where = describe(path, old)
     if isinstance(old, nn.modules.lazy.LazyModuleMixin):
         raise ValueError(f"{where} has no size yet. Run the model once on zeros to create it.")
     most = 1 if isinstance(old, nn.BatchNorm1d) else min(_MOST_GROUPS, channels // _FEWEST_CHANNELS)

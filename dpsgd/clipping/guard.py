@@ -27,14 +27,23 @@ def _modules(model: nn.Module, loss_fn: object) -> Iterator[tuple[str, nn.Module
         yield from holder.named_modules(set(model.modules()), prefix="loss_fn")
 
 
+def describe(path: str, module: nn.Module) -> str:
+    """How an error names a module."""
+    return f"{f'Module {path!r}' if path else 'The model'} ({type(module).__name__})"
+
+
 def _refuse(path: str, module: nn.Module, problem: str) -> NoReturn:
-    raise UnsafeModel(f"{f'Module {path!r}' if path else 'The model'} ({type(module).__name__}) {problem}.")
+    raise UnsafeModel(f"{describe(path, module)} {problem}.")
+
+
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
 
 
 def check_model(model: nn.Module, loss_fn: object) -> None:
     """Refuse what is known to be unsafe without running it."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_module(model)
     if not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss):
         raise TypeError(
             f"loss_fn is a {type(loss_fn).__name__}; it must be a function of (model, batch), such as "

@@ -64,11 +64,11 @@ class Patches:
         return self if self._by_gram else self._kept()
 
     def unfolded(self) -> Outer | Dense:
-        return Outer(*self._factors(), last=1) if self._by_gram else self._kept()
+        return self._outer() if self._by_gram else self._kept()
 
     def norms(self) -> Norms:
         if not self._by_pixels:
-            return Outer(*self._factors()).norms()
+            return self._outer().norms()
         # Two patches' product is a sum of their pixels' products, each of which serves many pairs.
         (length, rows, columns), size = self._sizes, len(self.inputs)
         pairs = _pixel_pairs(self.window, self.inputs.shape[1:], self.grads.shape[3:], self.inputs.device)
@@ -82,13 +82,13 @@ class Patches:
         return Norms((left * right).sum((1, 2)), allowance)
 
     def dense(self, shape: torch.Size, examples: slice = slice(None)) -> Tensor:
-        return Outer(*self._factors(examples), last=1).dense(shape)
+        return self._outer(examples).dense(shape)
 
     def without(self, examples: Tensor) -> Patches:
         return replace(self, inputs=blank(self.inputs, examples), grads=blank(self.grads, examples))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
-        Outer(*self._factors(), last=1).add_to(total, weights)
+        self._outer().add_to(total, weights)
 
     def cost(self) -> Cost:
         length, rows, columns = self._sizes
@@ -123,6 +123,9 @@ class Patches:
             left, right = self._factors(slice(start, start + block))
             torch.bmm(left.mT, right, out=grads[start : start + block].view(len(left), left.shape[2], -1))
         return Dense(grads, last=1, squared=squared_norms(grads))
+
+    def _outer(self, examples: slice = slice(None)) -> Outer:
+        return Outer(*self._factors(examples), last=1)
 
     def _factors(self, examples: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """(B * groups, T, P / groups) and (B * groups, T, D / groups)."""
