@@ -4,7 +4,6 @@ Ours is ``Trainer.step()``: Poisson sampling, gathering, clipping, secure noise,
 The others are handed a ready batch of the expected size, and draw their noise with ``torch.randn``.
 """
 
-import opacus
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -33,12 +32,12 @@ def non_private(workload, model, device):
     return _step(_sgd(model), lambda: workload.loss(model, batch))
 
 
-def hushgrad(workload, model, device, *, batches=100):
+def hushgrad(workload, model, device, *, batches=100, **options):
     """``batches`` is the size of the data set. With 1, every step takes all of it."""
     size = workload.batch_size
     dataset = TensorDataset(*workload.data(batches * size, device))
     settings = dict(noise_multiplier=1.0, delta=1e-6, steps=2000, batch_size=size, max_grad_norm=1.0)
-    return dpsgd.Trainer(model, _sgd(model), dataset, workload.loss, **settings).step
+    return dpsgd.Trainer(model, _sgd(model), dataset, workload.loss, **settings, **options).step
 
 
 class _PerExample(nn.Module):
@@ -51,7 +50,10 @@ class _PerExample(nn.Module):
         return losses.view(len(targets), -1).mean(1) if self.reduction == "none" else losses.mean()
 
 
-def opacus_step(mode, workload, model, device):
+def opacus_step(mode, workload, model, device, *, parts=1):
+    """The batch is accumulated in ``parts``, as Opacus's BatchMemoryManager would."""
+    import opacus
+
     x, y = workload.data(workload.batch_size, device)
     # What Opacus needs changed: no in-place operations, and position ids for each example.
     for module in model.modules():
@@ -59,7 +61,7 @@ def opacus_step(mode, workload, model, device):
             module.inplace = False
     options = {}
     if workload.vocabulary:
-        options["position_ids"] = torch.arange(x.shape[1], device=device).repeat(len(x), 1)
+        options["position_ids"] = torch.arange(x.shape[1], device=device).repeat(len(x) // parts, 1)
     model, optimizer, criterion = opacus.PrivacyEngine().make_private(
         module=model,
         optimizer=_sgd(model),
@@ -71,7 +73,15 @@ def opacus_step(mode, workload, model, device):
         grad_sample_mode=mode,
     )[:3]
     criterion = criterion if mode == "ghost" else _PerExample()
-    return _step(optimizer, lambda: criterion(workload.logits(model, x, **options), y))
+
+    def step():
+        for i, (inputs, targets) in enumerate(zip(x.chunk(parts), y.chunk(parts), strict=True)):
+            optimizer.signal_skip_step(do_skip=i < parts - 1)
+            optimizer.zero_grad()
+            criterion(workload.logits(model, inputs, **options), targets).backward()
+            optimizer.step()
+
+    return step
 
 
 def vmap_grad(workload, model, device):

@@ -13,12 +13,14 @@ class Workload(NamedTuple):
     input_shape: tuple[int, ...]
     batch_size: int
     vocabulary: int = 0  # If not 0, the inputs are token ids and the task is to predict the next.
+    dtype: torch.dtype = torch.float32
 
     def data(self, rows, device):
         if self.vocabulary:
             ids = torch.randint(self.vocabulary, (rows, *self.input_shape), device=device)
             return ids, ids[:, 1:]
-        return torch.randn(rows, *self.input_shape, device=device), torch.randint(10, (rows,), device=device)
+        inputs = torch.randn(rows, *self.input_shape, device=device, dtype=self.dtype)
+        return inputs, torch.randint(10, (rows,), device=device)
 
     def logits(self, model, x, **options):
         out = model(x, **options)

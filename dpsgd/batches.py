@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpsgd.transfers import gather
+
 
 class Nesting(NamedTuple):
     """The containers around some tensors. Hashable, so that examples can be grouped by it."""
@@ -93,7 +95,7 @@ class Batch:
 
     def load(self) -> list[Tensor]:
         """A fresh copy, which a model may overwrite."""
-        return [t.index_select(0, self.rows.to(t.device)).to(self.device) for t in self.tensors]
+        return gather(self.tensors, self.rows, self.device)
 
     def example(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         """One loaded row of each tensor, with the leading dimension that the loss sees."""

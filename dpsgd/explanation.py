@@ -15,6 +15,8 @@ from dpsgd.clipping.guard import check_model
 from dpsgd.clipping.records import nbytes
 from dpsgd.clipping.tape import Piece
 from dpsgd.clipping.vectorised import STAND_IN, Vectorised
+from dpsgd.kernels.choice import Choice, watch
+from dpsgd.noise import noised_mean_
 
 _EXAMPLES = 8
 _LARGE = 1 << 16  # Values. A smaller stand-in costs too little to mention.
@@ -51,6 +53,7 @@ class Explanation:
 
     rows: tuple[Row, ...]
     advice: tuple[str, ...]
+    kernels: tuple[Choice, ...] = ()
 
     def __repr__(self) -> str:
         table = [("Parameter", "Shape", "Route", "Norm", "Held", "Extra work")]
@@ -59,9 +62,25 @@ class Explanation:
             table.append(
                 (name, "x".join(map(str, shape)), route, norm, _size(held, "B"), _size(flops, "FLOP"))
             )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map("{:{}{}}".format, cells, "<<<<>>", widths)) for cells in table]
-        return "\n".join([*lines, "", *(self.advice or ["Every parameter is on the fast route."])])
+        lines = _aligned(table)
+        if self.kernels:
+            heading = "Kernel", "Dtype", "Shape", "Runs in", "Triton", "PyTorch"
+            lines += ["", *_aligned([heading, *map(_kernel_cells, self.kernels)])]
+        faults = dict.fromkeys(f"{c.kernel} is unusable: {c.fault}." for c in self.kernels if c.fault)
+        return "\n".join([*lines, "", *faults, *(self.advice or ["Every parameter is on the fast route."])])
+
+
+def _aligned(table: list[tuple[str, str, str, str, str, str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map("{:{}{}}".format, cells, "<<<<>>", widths)).rstrip() for cells in table]
+
+
+def _kernel_cells(choice: Choice) -> tuple[str, str, str, str, str, str]:
+    ours, theirs = (
+        "" if t is None else f"{1e3 * t:.3f} ms" for t in (choice.triton_time, choice.reference_time)
+    )
+    dtype, shape = str(choice.dtype).removeprefix("torch."), "x".join(map(str, choice.shape))
+    return choice.kernel, dtype, shape, "Triton" if choice.triton else "PyTorch", ours, theirs
 
 
 def _size(value: float, unit: str) -> str:
@@ -83,7 +102,7 @@ class _Observer(Clipper):
         self.costs: dict[str, tuple[int, int, str]] = {}
         self.refusals: dict[str, None] = {}
 
-    def _add_pieces(self, fast: Vectorised, pieces: list[Piece]) -> Tensor:
+    def _add_pieces(self, fast: Vectorised, pieces: list[Piece], real: Tensor | int) -> Tensor:
         records = defaultdict(list)
         for weight, record, _ in pieces:
             records[weight.name].append(record)
@@ -93,7 +112,7 @@ class _Observer(Clipper):
             cost = sum(map(nbytes, parts)) // fast.batch_size, sum(cost.flops for cost in costs), methods
             self.costs[name] = max(cost, self.costs.get(name, cost))
             self.routes[name] |= fast.tape.routes[name]
-        return super()._add_pieces(fast, pieces)
+        return super()._add_pieces(fast, pieces, real)
 
     def _warn_of_loop(self, refusal: str) -> None:
         self.refusals[refusal] = None
@@ -103,7 +122,7 @@ def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
     """Each trainable parameter's route and cost on the first few examples, and how to make slow ones fast.
 
     The arguments are those of :func:`clipped_grad_sum`. A model that cannot be clipped raises
-    :class:`UnsafeModel`, as it would in training.
+    :class:`UnsafeModel`, as it would in training. On a GPU it also shows which kernels were chosen.
 
     Privacy:
         The result depends on the examples' shapes and on the branches that they take. Use made-up data if
@@ -121,9 +140,12 @@ def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
     whole, observer = Batch.of(batch), _Observer(model, loss_fn)
     if not len(whole):
         raise ValueError("batch has 0 examples; explain needs at least one")
-    for row in torch.arange(min(len(whole), _EXAMPLES)).split(1):
-        twice = whole.select(row.repeat(2))  # One example alone would take the loop.
-        observer.run(lambda twice=twice: [twice])  # type: ignore[misc]
+    with watch() as choices:
+        for row in torch.arange(min(len(whole), _EXAMPLES)).split(1):
+            twice = whole.select(row.repeat(2))  # One example alone would take the loop.
+            sums, _ = observer.run(lambda twice=twice: [twice])  # type: ignore[misc]
+        if sums.queued:
+            noised_mean_(sums.buffers, std=1, divisor=1, rng=SecureRandom())
 
     rows, advice = [], []
     for refusal in observer.refusals:
@@ -141,4 +163,4 @@ def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
                 "straight to a linear map, a convolution or a lookup, and scale the result in place of the "
                 "weight; or freeze it."
             )
-    return Explanation(tuple(rows), tuple(advice))
+    return Explanation(tuple(rows), tuple(advice), tuple(choices))

@@ -4,6 +4,7 @@ import inspect
 import math
 import time
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from accountants.statement import round_up
 from dpsgd.clipping.engine import Clipper, check_physical_batch_size
 from dpsgd.clipping.forward import LossFn
 from dpsgd.clipping.guard import check_model
+from dpsgd.clipping.replay import Graphs, Replayer, check_cuda_graphs
 from dpsgd.clipping.sums import ClippedSum
 from dpsgd.datasets import Reader
 from dpsgd.plan import Plan
@@ -47,6 +49,8 @@ class Trainer:
             ``"automatic"`` scales every gradient g by ``max_grad_norm / (|g| + 0.01)``.
         views: How many times each sampled row is read, for augmentation. ``loss_fn`` is given the views as
             its batch, and their mean gradient is clipped as one example.
+        cuda_graphs: Replay the clipping as a CUDA graph, for a small model whose examples have one shape.
+            ``loss_fn`` then runs only a few times, so it must do the same thing at every step.
 
     Privacy:
         All the weights that the run passes through are together (epsilon, delta)-DP under adding or
@@ -84,6 +88,7 @@ class Trainer:
         physical_batch_size: int | None = None,
         clipping: str = "flat",
         views: int = 1,
+        cuda_graphs: bool = False,
     ) -> None:
         check_model(model, loss_fn)
         _check_optimizer(optimizer)
@@ -112,6 +117,9 @@ class Trainer:
             epsilon=epsilon,
             noise_multiplier=noise_multiplier,
             delta=delta,
+        )
+        self._graphs = (
+            Graphs(self._trained(), self._plan.batch_size) if check_cuda_graphs(cuda_graphs) else None
         )
         self._ledger = ledger if ledger is not None else Ledger(epsilon=epsilon or math.inf, delta=delta)
         self._ledger.check(self._plan.event)
@@ -175,10 +183,7 @@ class Trainer:
         self._reservation.spend()
         self._plan.privatise_(sums.buffers, self._rng)
         self._drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
-        for parameter, mean in zip(parameters.values(), sums.totals.values(), strict=True):
-            # Fused optimizers need the gradient to be laid out as the parameter is.
-            alike = mean.dtype == parameter.dtype and mean.stride() == parameter.stride()
-            parameter.grad = mean if alike else torch.empty_like(parameter).copy_(mean)
+        _set_gradients(list(parameters.values()), list(sums.totals.values()))
         self.optimizer.step()
         if self.scheduler is not None:
             self.scheduler.step()
@@ -220,7 +225,7 @@ class Trainer:
         return {names.get(key, f"optimizer[{i}]"): p for i, (key, p) in enumerate(unique.items())}
 
     def _clipped_sums(self, parameters: dict[str, Tensor]) -> ClippedSum:
-        clipper = Clipper(
+        clipper = (Clipper if self._graphs is None else partial(Replayer, self._graphs))(
             self.model,
             self._loss_fn,
             parameters,
@@ -232,6 +237,17 @@ class Trainer:
         rows = self._plan.sample(self._reader.size, self._rng)
         devices = clipper.devices
         return clipper.run(lambda: (b.to(devices[0]) for b in self._reader.read(rows, self._rng, devices)))[0]
+
+
+def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
+    """Fused optimizers need each gradient to be laid out as its parameter is."""
+    copies = []
+    for parameter, mean in zip(parameters, means, strict=True):
+        alike = mean.dtype == parameter.dtype and mean.stride() == parameter.stride()
+        parameter.grad = grad = mean if alike else torch.empty_like(parameter)
+        copies += [] if alike else [(grad, mean)]
+    if copies:
+        torch._foreach_copy_(*zip(*copies, strict=True))
 
 
 def _check_optimizer(optimizer: object) -> None:

@@ -1,12 +1,13 @@
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from interpreter import mend, switch_on
 
-# Triton reads this when a kernel is defined, so it must be set before any is imported.
+from dpsgd import kernels
+from dpsgd.kernels import choice
+
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    switch_on()
 
 settings.register_profile(
     "seeded",
@@ -27,3 +28,19 @@ def _repeatable_inputs():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+@pytest.fixture
+def interpreter():
+    pytest.importorskip("triton")
+    mend()
+
+
+@pytest.fixture
+def forced_on(interpreter, monkeypatch):
+    """The engine as it runs on a GPU, with every kernel preferred to its reference."""
+    monkeypatch.setattr(kernels, "runs_on", lambda tensor: tensor.dtype in kernels.DTYPES)
+    monkeypatch.setattr(choice, "seconds", lambda run: 1.0)
+    choice.forget()
+    yield
+    choice.forget()

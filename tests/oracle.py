@@ -30,6 +30,10 @@ def in_float64(model, batch):
     return copy.deepcopy(model).double(), tuple(t.double() if t.is_floating_point() else t for t in batch)
 
 
+def moved(model, batch, loss_fn, device):
+    return model.to(device), loss_fn, tuple(t.to(device) for t in batch)
+
+
 def assert_matches_loop(model, loss_fn, batch, tolerance=1e-9):
     """With the bound at the median norm, so that some examples are clipped and some are not."""
     grads = example_gradients(model, loss_fn, batch)

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,7 +19,7 @@ from dpsgd.batches import Batch
 from dpsgd.clipping.forward import LossFn, Problem
 from dpsgd.clipping.guard import Guard, check_model
 from dpsgd.clipping.loop import example_gradient
-from dpsgd.clipping.physical import PhysicalSizes, is_out_of_memory, room, take
+from dpsgd.clipping.physical import PhysicalSizes, Room, is_out_of_memory, padded, padded_size, room, take
 from dpsgd.clipping.precision import full_precision
 from dpsgd.clipping.records import nbytes
 from dpsgd.clipping.scratch import Rerun
@@ -30,6 +30,7 @@ from dpsgd.clipping.vectorised import Diverged, Vectorised
 from dpsgd.clipping.weights import Weight
 from dpsgd.errors import SlowPathWarning, UnsafeModel, Unsupported, loop_reason
 from dpsgd.global_rngs import secret_torch_rngs
+from dpsgd.transfers import upload
 
 _MOST_COMPARISONS = 5  # Logical batches in which to wait for every gradient to be non-zero once.
 
@@ -127,6 +128,7 @@ class Clipper:
         self._rng, self._physical_batch_size = rng, check_physical_batch_size(physical_batch_size)
         guard, self._learnt = Guard(model, loss_fn, parameters), _LEARNT.setdefault(model, Learnt())
         self._problem = Problem(model, loss_fn, parameters, guard, rng.secret(64), self._learnt.filled)
+        self._looped = False
         self._refused: set[Hashable] = set()
         self._compared: set[Hashable] = set()
         self._weights = list(model.parameters())
@@ -147,16 +149,23 @@ class Clipper:
         """
         torch.clear_autocast_cache()  # Around a whole run, it would hold the weights of the first step.
         while True:
-            self._sum = ClippedSum(self._problem.parameters, self._max_grad_norm, self._clipping)
-            self._room = room(self._weights, self._sum.device)
+            self._sum = self._zero_sum()
+            self._room: Room | None = None
             try:
                 norms = [self._add(batch) for batch in read()]
                 break
             except _Halved:
                 del self._sum
             gc.collect()  # The failed pass's tensors are held in cycles through its traceback.
-        self._problem.guard.finish()
+        self._problem.guard.finish(wait=self._looped or not self._sum.queued)
         return self._sum, norms
+
+    def _zero_sum(self) -> ClippedSum:
+        return ClippedSum(self._problem.parameters, self._max_grad_norm, self._clipping)
+
+    def _most(self, shapes: Hashable, waiting: int) -> int | None:
+        self._room = self._room or room(self._weights, self._sum.device)
+        return self._learnt.sizes.most(shapes, waiting, self._room, self._physical_batch_size)
 
     def _add(self, batch: Batch) -> Tensor:
         norms = torch.zeros(len(batch), dtype=self._sum.dtype, device=self._sum.device)
@@ -182,44 +191,56 @@ class Clipper:
         shapes, branches = (self._setting, batch.example_shapes), defaultdict(list)
         whole = len(group)
         while len(group):
-            most = self._learnt.sizes.most(shapes, whole, self._room, self._physical_batch_size)
-            rows, group = take(group, most)
+            most = self._most(shapes, whole)
+            if most and self._sum.queued:
+                size = padded_size(whole, most)
+                rows, group = group[:size], group[size:]
+                size = size if len(rows) > size / 2 else padded_size(len(rows), size)
+            else:
+                rows, group = take(group, most)
+                size = max(len(rows), 2) if self._sum.queued else len(rows)
             try:
-                self._add_physical(batch, rows, norms, shapes, measure=most is None)
+                self._add_physical(batch, rows, size, norms, shapes, measure=most is None)
             except Rerun:
                 group = torch.cat([rows, group])
             except Diverged as branch:
-                for value in branch.values.unique().tolist():
-                    branches[branch.after, value].append(rows[branch.values == value])
+                values = branch.values[: len(rows)]
+                for value in values.unique().tolist():
+                    branches[branch.after, value].append(rows[values == value])
         return branches.values()
 
     def _add_physical(
-        self, batch: Batch, rows: Tensor, norms: Tensor, shapes: Hashable, *, measure: bool
+        self, batch: Batch, rows: Tensor, size: int, norms: Tensor, shapes: Hashable, *, measure: bool
     ) -> None:
-        if shapes in self._refused or len(rows) == 1:
+        """Add ``rows``, padded to ``size``."""
+        if shapes in self._refused or size == 1:
             return self._loop(batch, rows, norms, None)
         sizes = self._learnt.sizes
         fast, pieces = Vectorised(self._problem, measure=measure), None
         try:
-            pieces = self._fast(fast, batch.select(rows))
+            pieces = self._fast(fast, batch.select(padded(rows, size)))
             if not isinstance(pieces, str):
                 if measure:
                     # Records take the place of activations, and the largest of those has two gradients.
                     held = max(sum(fast.saved_sizes), sum(nbytes(piece.record) for piece in pieces))
                     held += 2 * max(fast.saved_sizes)
                     sizes.example_bytes[shapes] = held // len(rows) + 1
-                norms[rows] = self._add_pieces(fast, pieces)
+                found = self._add_pieces(fast, pieces, len(rows))
+                norms[upload(rows, norms.device)] = found[: len(rows)]
                 return None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            half = sizes.halve(shapes, len(rows))
-            self._warn(f"ran out of memory on {len(rows)} examples, and now runs at most {half} at once")
-            raise _Halved from None
+            self._halve(shapes, size)
         if not fast.branches:  # Or else it is this branch's alone, and must not change others' route.
             self._refused.add(shapes)
         del fast
         return self._loop(batch, rows, norms, pieces)
+
+    def _halve(self, shapes: Hashable, size: int) -> NoReturn:
+        half = self._learnt.sizes.halve(shapes, size)
+        self._warn(f"ran out of memory on {size} examples, and now runs at most {half} at once")
+        raise _Halved from None
 
     def _fast(self, fast: Vectorised, batch: Batch) -> list[Piece] | str:
         """The examples' gradients, or the reason that they need the loop."""
@@ -230,6 +251,9 @@ class Clipper:
             if isinstance(error, UnsafeModel) or is_out_of_memory(error):
                 raise
             return loop_reason(error)
+        finally:
+            if self._sum.queued and not self._looped:
+                self._problem.guard.snapshot.rewind()
         return pieces
 
     def _verify(self, fast: Vectorised, batch: Batch) -> None:
@@ -238,6 +262,7 @@ class Clipper:
         verdicts = self._learnt.verdicts.setdefault(signature, [])
         unsettled = set(verdicts) <= {Verdict.SAME_SO_FAR} and len(verdicts) < _MOST_COMPARISONS
         if unsettled and signature not in self._compared:
+            self._looped = True
             try:
                 verdicts.append(compare_routes(self._problem, batch))
             except Diverged:
@@ -246,13 +271,14 @@ class Clipper:
         if Verdict.DIFFERENT in verdicts:
             raise Unsupported("vmap's gradients differ from ordinary ones on this model")
 
-    def _add_pieces(self, fast: Vectorised, pieces: list[Piece]) -> Tensor:
+    def _add_pieces(self, fast: Vectorised, pieces: list[Piece], real: Tensor | int) -> Tensor:
         with full_precision(self._sum.device):
-            return self._sum.add_pieces(pieces, fast.batch_size)
+            return self._sum.add_pieces(pieces, fast.batch_size, real)
 
     def _loop(self, batch: Batch, rows: Tensor, norms: Tensor, refusal: str | None) -> None:
-        for row in rows.split(1):
-            grads = example_gradient(self._problem, batch.select(row))
+        self._looped = True
+        for row in rows.tolist():
+            grads = example_gradient(self._problem, batch.select([row]))
             with full_precision(self._sum.device):
                 norms[row] = self._sum.add_example([(Weight(name), grad) for name, grad in grads.items()])
             del grads  # Before the next example's are made.

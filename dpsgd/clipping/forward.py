@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from dpsgd.clipping.guard import Guard
 from dpsgd.errors import UnsafeModel
 from dpsgd.global_rngs import generators, seeded_python_rngs
+from dpsgd.transfers import capturing
 
 LossFn = Callable[[Any, Any], Tensor]
 
@@ -63,7 +64,8 @@ class Forward(TorchFunctionMode):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         self.problem = problem
-        self.generators = generators(parameter.device for parameter in problem.parameters.values())
+        # A GPU's generator cannot be read in a capture. The pass has then been run eagerly just before.
+        self.generators = generators(() if capturing() else (p.device for p in problem.parameters.values()))
         self._seeds = self._current_seeds()
 
     def loss(self, example: Any) -> Tensor:

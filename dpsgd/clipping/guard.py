@@ -97,9 +97,13 @@ class Guard:
     def after_forward(self) -> None:
         self._refuse_change(self.snapshot.restore_bindings())
 
-    def finish(self) -> None:
-        """The last check, before the sums may be used."""
-        self._refuse_change(self.snapshot.restore())
+    def finish(self, *, wait: bool = True) -> None:
+        """The last check, before the sums may be used.
+
+        Without ``wait``, a GPU's tensors are put back and not compared. That is enough after the fast route
+        alone, where code that torch cannot see cannot read the examples either.
+        """
+        self._refuse_change(self.snapshot.restore(wait=wait))
 
     def _refuse_change(self, place: Place | None) -> None:
         if place is not None:

@@ -11,18 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpsgd.clipping.records import (
-    Cost,
-    Dense,
-    Norms,
-    Outer,
-    blank,
-    gram_is_cheaper,
-    keeping_is_cheaper,
-    underflow_allowance,
-    unsigned_size,
-)
-from dpsgd.kernels.reference import gram, gram_error, squared_norms
+from dpsgd import kernels
+from dpsgd.clipping.records import Cost, Dense, Outer, gram_is_cheaper, keeping_is_cheaper
+from dpsgd.kernels.operands import Factors
+from dpsgd.kernels.reference import gram, squared_norms
+from dpsgd.kernels.rounding import Norms, gram_error, underflow_allowance, unsigned_size
+from dpsgd.transfers import capturing, held
 
 _BLOCK_BYTES = 4 << 20  # On a CPU, patches are made and used in blocks that stay in cache.
 
@@ -57,10 +51,17 @@ class Patches:
     window: Window
     groups: int
 
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {self.inputs.dtype, self.grads.dtype}
+
     def to(self, dtype: torch.dtype) -> Patches:
         return replace(self, inputs=self.inputs.to(dtype), grads=self.grads.to(dtype))
 
-    def cheapest(self) -> Patches | Dense:
+    def cheapest(self) -> Patches | Outer | Dense:
+        if self.groups == 1 and kernels.runs_on(self.grads):
+            taps = held(_taps(*self._layout))
+            return Outer(Factors(_tokens(self.grads), _tokens(self.inputs), taps), last=1).cheapest()
         return self if self._by_gram else self._kept()
 
     def unfolded(self) -> Outer | Dense:
@@ -71,7 +72,7 @@ class Patches:
             return self._outer().norms()
         # Two patches' product is a sum of their pixels' products, each of which serves many pairs.
         (length, rows, columns), size = self._sizes, len(self.inputs)
-        pairs = _pixel_pairs(self.window, self.inputs.shape[1:], self.grads.shape[3:], self.inputs.device)
+        pairs = _pixel_pairs(*self._layout)
         pixels = F.pad(gram(_tokens(self.inputs)).flatten(1), (0, 1)).T.contiguous()
         right = F.embedding_bag(pairs, pixels, mode="sum").T.view(size, length, length)
         left = gram(_tokens(self.grads))
@@ -83,9 +84,6 @@ class Patches:
 
     def dense(self, shape: torch.Size, examples: slice = slice(None)) -> Tensor:
         return self._outer(examples).dense(shape)
-
-    def without(self, examples: Tensor) -> Patches:
-        return replace(self, inputs=blank(self.inputs, examples), grads=blank(self.grads, examples))
 
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         self._outer().add_to(total, weights)
@@ -101,6 +99,10 @@ class Patches:
         return images * math.prod(positions), rows, math.prod(self.window.kernel) * self.inputs.shape[2]
 
     @property
+    def _layout(self) -> tuple[Window, torch.Size, torch.Size, torch.device]:
+        return self.window, self.inputs.shape[1:], self.grads.shape[3:], self.inputs.device
+
+    @property
     def _pixels(self) -> int:
         return self.inputs.shape[1] * math.prod(self.inputs.shape[3:])
 
@@ -108,8 +110,8 @@ class Patches:
     def _by_gram(self) -> bool:
         if self.groups > 1:
             return False
-        sizes, device = self._sizes, self.grads.device
-        return gram_is_cheaper(*sizes) if self._by_pixels else not keeping_is_cheaper(*sizes, device)
+        sizes = self._sizes
+        return gram_is_cheaper(*sizes) if self._by_pixels else not keeping_is_cheaper(*sizes, self.grads)
 
     @property
     def _by_pixels(self) -> bool:
@@ -117,6 +119,8 @@ class Patches:
 
     def _kept(self) -> Dense:
         (length, rows, columns), size = self._sizes, len(self.grads)
+        if self.grads.dtype == torch.float16:  # Its range is too narrow for a sum over the positions.
+            return self.to(torch.float32)._kept()
         grads = self.grads.new_empty(size, rows * columns // self.groups)
         block = max(_BLOCK_BYTES // (length * columns * grads.itemsize), 1) if grads.is_cpu else size
         for start in range(0, size, block):
@@ -125,7 +129,7 @@ class Patches:
         return Dense(grads, last=1, squared=squared_norms(grads))
 
     def _outer(self, examples: slice = slice(None)) -> Outer:
-        return Outer(*self._factors(examples), last=1)
+        return Outer.of(*self._factors(examples), last=1)
 
     def _factors(self, examples: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """(B * groups, T, P / groups) and (B * groups, T, D / groups)."""
@@ -142,15 +146,22 @@ def _tokens(images: Tensor) -> Tensor:
     return images.movedim(2, -1).flatten(1, -2)
 
 
+@lru_cache(maxsize=256)
+def _taps(window: Window, example: torch.Size, positions: torch.Size, device: torch.device) -> Tensor:
+    """(T, kernel size): the pixels of each patch, with -1 for padding."""
+    if capturing():  # It would be cached with no values.
+        raise RuntimeError("a convolution has a shape that it did not have before")
+    images, _, *area = example
+    pixels = torch.arange(images * math.prod(area), dtype=torch.int32, device=device).view(images, *area, 1)
+    return window.slide(pixels, positions, fill=-1).reshape(-1, math.prod(window.kernel)).contiguous()
+
+
 @lru_cache(maxsize=64)
 def _pixel_pairs(window: Window, example: torch.Size, positions: torch.Size, device: torch.device) -> Tensor:
     """(T * T, kernel size): for two patches, where their pixels meet in the flattened pixel Gram matrix.
 
     Padding points one past its end.
     """
-    images, _, *area = example
-    count = images * math.prod(area)
-    pixels = window.slide(torch.arange(count, device=device).view(images, *area, 1), positions, fill=-1)
-    pixels = pixels.reshape(-1, math.prod(window.kernel))
+    count, pixels = example.numel() // example[1], _taps(window, example, positions, device).long()
     first, second = pixels[:, None], pixels[None]
     return torch.where((first < 0) | (second < 0), count**2, first * count + second).flatten(0, 1)

@@ -1,6 +1,7 @@
 """How many examples to run at once."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Hashable, Iterator
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dpsgd.clipping.graph import nodes
+from dpsgd.kernels.trials import free_bytes
 
 # On a CPU, small physical batches stay in cache. But each costs Python's time for every layer and a sweep
 # over all the weights, so a larger model gets more room, until that cost is shared by enough examples.
@@ -20,6 +22,10 @@ _BYTES_A_TENSOR = 7 << 18
 _WEIGHT_MULTIPLE = 4
 _ENOUGH_EXAMPLES = 32
 _FIRST_BATCH = 3  # Examples in the physical batch that measures memory for a new shape.
+_GPU_SHARE = 2 / 3  # Of the free memory. The rest is for temporaries, and for what the optimizer allocates.
+_SIZE_BITS = (
+    6  # On a GPU, sizes are rounded up to this many significant bits, which wastes under 2% on average.
+)
 
 
 class Room(NamedTuple):
@@ -60,11 +66,26 @@ def take(rows: Tensor, most: int | None) -> tuple[Tensor, Tensor]:
     return rows[:size], rows[size:]
 
 
+def padded_size(waiting: int, most: int) -> int:
+    """For a GPU: even shares in few distinct sizes, since cuDNN plans anew for each size that it meets."""
+    most -= most % _spacing(most)
+    size = math.ceil(waiting / math.ceil(waiting / most))
+    return min(max(size + -size % _spacing(size), 2), most)
+
+
+def _spacing(size: int) -> int:
+    return 1 << max(size.bit_length() - _SIZE_BITS, 0)
+
+
+def padded(rows: Tensor, size: int) -> Tensor:
+    """With the last row repeated, so that the padding takes no branch of its own."""
+    return rows if len(rows) == size else torch.cat([rows, rows[-1:].expand(size - len(rows))])
+
+
 def room(weights: list[nn.Parameter], device: torch.device) -> Room:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        half = (torch.cuda.mem_get_info(device)[0] + cached) // 2
-        return Room(half, half)
+        share = int(_GPU_SHARE * free_bytes(device))
+        return Room(share, share)
     _keep_freed_memory()
     sizes = [parameter.nbytes for parameter in weights]
     return Room(_CACHED_BYTES, max(_ROOMY_BYTES, _BYTES_A_TENSOR * len(sizes), _WEIGHT_MULTIPLE * sum(sizes)))

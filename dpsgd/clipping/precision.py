@@ -12,9 +12,9 @@ def working_dtype(parameter: Tensor) -> torch.dtype:
     return torch.float64 if parameter.dtype == torch.float64 else torch.float32
 
 
-def widen(tensor: Tensor) -> Tensor:
-    """In float32 at least."""
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+def wide_sum(tensor: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """In float32 at least. A GPU widens the values as it reads them."""
+    return tensor.sum(dim, dtype=working_dtype(tensor))
 
 
 def autocast(x: Tensor) -> Tensor:

@@ -27,6 +27,10 @@ class Verdict(Enum):
     DIFFERENT = auto()
 
 
+def tolerance_of(fast: Vectorised) -> float:
+    return max(_TOLERANCES.get(dtype, _HALF_PRECISION_TOLERANCE) for dtype in fast.dtypes)
+
+
 def compare_routes(problem: Problem, batch: Batch) -> Verdict:
     """Whether a few examples get the same gradient both ways."""
     problem = replace(problem, dropout=False)
@@ -37,7 +41,7 @@ def compare_routes(problem: Problem, batch: Batch) -> Verdict:
     with secret_torch_rngs(SecureRandom(seed=0), devices):
         fast = Vectorised(problem)
         pieces = fast.run(batch.select(rows), randomness="same")
-    tolerance = max(_TOLERANCES.get(dtype, _HALF_PRECISION_TOLERANCE) for dtype in fast.dtypes)
+    tolerance = tolerance_of(fast)
 
     found = defaultdict(list)
     for piece in pieces:

@@ -84,11 +84,24 @@ class Snapshot:
                 return place
         return None
 
-    def restore(self) -> Place | None:
-        """Undo every change that can be undone, and say where one was."""
+    def rewind(self) -> None:
+        """Put back the copied tensors that are on a GPU, without waiting to see whether they changed."""
+        pairs = [(live.data, copy) for _, live, copy in self._copies if _rewindable(live, copy)]
+        if pairs:
+            torch._foreach_copy_(*zip(*pairs, strict=True))
+
+    def values(self) -> Iterator[Any]:
+        """Everything that the modules hold."""
+        for _, _, saved in chain(self._containers, self._fields):
+            yield from saved.values() if isinstance(saved, dict) else saved
+
+    def restore(self, *, wait: bool = True) -> Place | None:
+        """Undo every change that can be undone, and say where one was. See :meth:`rewind` for ``wait``."""
         found = self.restore_bindings()
+        if not wait:
+            self.rewind()
         for place, live, copy in self._copies:
-            if _same_values(live, copy):
+            if (not wait and _rewindable(live, copy)) or _same_values(live, copy):
                 continue
             found = found or place
             if isinstance(live, np.ndarray):
@@ -210,6 +223,13 @@ class Snapshot:
             before = _by_key(old) if isinstance(old, _CONTAINERS) else {}
             return any(self._holds_data(v, before.get(k), depth - 1) for k, v in _by_key(value).items())
         return False
+
+
+def _rewindable(live: Any, copy: Any) -> bool:
+    """A copy has the strides of its source only if no two of those values share memory."""
+    if type(live) is not Tensor or not live.is_cuda or live.is_inference():
+        return False
+    return (live.shape, live.stride(), live.dtype) == (copy.shape, copy.stride(), copy.dtype)
 
 
 def _by_key(container: Any) -> dict[Any, Any]:

@@ -1,5 +1,6 @@
 """Clipping and summing. The bound on one example's influence is enforced here and nowhere else."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 
@@ -7,16 +8,21 @@ import torch
 from torch import Tensor
 
 from accountants import checks
+from dpsgd import kernels
 from dpsgd.clipping.precision import working_dtype
+from dpsgd.clipping.records import Dense
 from dpsgd.clipping.tape import Piece
 from dpsgd.clipping.weights import Weight
+from dpsgd.kernels import reference
+from dpsgd.kernels.operands import Term
 from dpsgd.kernels.reference import squared_norms
+from dpsgd.transfers import upload
 
 STYLES = ("flat", "per_layer", "automatic")
 _STABILITY = 0.01  # Automatic clipping's gamma, from Bu et al. 2023.
 
 # An example whose rounding allowance is above this share of its squared norm has its gradient formed
-# directly. Below it, the allowance is added to the norm, which then errs upward by at most half of it.
+# directly. Below it, and always on a GPU, the allowance is added to the norm, which then errs upward.
 _MOST_ALLOWANCE = 0.01
 _ALIGNMENT = 64
 _BUFFER_VALUES = 1 << 22  # A larger block would be mapped afresh, and faulted in, at every step.
@@ -57,33 +63,58 @@ class ClippedSum:
         self.device = self.buffers[0].device
         wide = any(total.dtype == torch.float64 for total in self.buffers)
         self.dtype = torch.float64 if wide else torch.float32
+        # Whether the sum is on one GPU, and is taken without the host ever waiting to see a value.
+        self.queued = len(self.buffers) == 1 and kernels.runs_on(self.buffers[0])
 
-    def add_pieces(self, pieces: list[Piece], size: int) -> Tensor:
-        """Add ``size`` examples, and return their norms. ``pieces`` is emptied, to free each when done."""
+    def add_pieces(self, pieces: list[Piece], size: int, real: Tensor | int) -> Tensor:
+        """Add ``size`` examples, and return their norms. ``pieces`` is emptied, to free each when done.
+
+        On a GPU, the examples after the first ``real`` are padding, and add nothing.
+        """
         squared, allowance = self._by_group(pieces, size)
         upper = squared + allowance
-        negligible = (1e-6 * min(self._bound, 1.0)) ** 2
-        trusted = (upper < math.inf) & (allowance <= squared.mul(_MOST_ALLOWANCE).add_(negligible))
-        norms = torch.where(squared > 0, upper, 0.0).sum(0).sqrt_()
-        factors = self._factors(upper.abs_().sqrt_())
+        norms = torch.where(squared <= 0, 0.0, upper).sum(0).sqrt_()
+        factors = self._factors(upper.abs().sqrt_())
+        if self.queued:
+            counted = (upper.abs_() < math.inf).all(0) & (torch.arange(size, device=self.device) < real)
+            factors = torch.where(counted, factors, 0.0)
+        else:
+            negligible = (1e-6 * min(self._bound, 1.0)) ** 2
+            trusted = (upper < math.inf) & (allowance <= squared.mul(_MOST_ALLOWANCE).add_(negligible))
+            for i in [] if trusted.all() else (~trusted.all(0)).nonzero()[:, 0].tolist():
+                grads = [
+                    (w, record.dense(self._total(w).shape, slice(i, i + 1))[0]) for w, record, _ in pieces
+                ]
+                factors[:, i], norms[i] = 0, self.add_example(grads)
 
-        suspects = None if trusted.all() else (~trusted.all(0)).nonzero()[:, 0]
-        if suspects is not None:
-            factors[:, suspects] = 0
-            for i in suspects.tolist():
-                one = slice(i, i + 1)
-                grads = [(w, record.dense(self._total(w).shape, one)[0]) for w, record, _ in pieces]
-                norms[i] = self.add_example(grads)
-        by_group = factors.unbind()
+        by_group, terms = factors.unbind(), []
         while pieces:
             weight, record, _ = pieces.pop()
-            total = self._total(weight)
-            record = record if suspects is None else record.without(suspects)
-            record.add_to(total, by_group[self._group[weight.name]].to(total))
+            total, group = self._total(weight), self._group[weight.name]
+            if not isinstance(record, Dense):
+                record.add_to(total, by_group[group].to(total))
+            elif self.queued:
+                terms.append(Term(total, record.grads, record.last, group))
+            else:
+                reference.add_weighted_([Term(total, record.grads, record.last, group)], by_group)
+        if terms:
+            kernels.add_weighted_(terms, factors)
         return norms
+
+    def copy(self) -> "ClippedSum":
+        """Of a sum that is ``queued``."""
+        twin = copy.copy(self)
+        twin.buffers = [whole := self.buffers[0].clone()]
+        twin.totals = {
+            name: whole.as_strided(t.shape, t.stride(), t.storage_offset()) for name, t in self.totals.items()
+        }
+        return twin
 
     def add_example(self, grads: Sequence[tuple[Weight, Tensor]]) -> Tensor:
         """Add one example's gradient, given in parts that do not overlap, and return its norm."""
+        if self.queued:
+            records = [(weight, Dense.of(grad[None])) for weight, grad in grads if grad.numel()]
+            return self.add_pieces([Piece(weight, r, r.norms()) for weight, r in records], 1, 1)[0]
         groups: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(self._groups)]
         for weight, grad in grads:
             if grad.numel():
@@ -105,12 +136,28 @@ class ClippedSum:
 
     def _by_group(self, pieces: list[Piece], size: int) -> tuple[Tensor, ...]:
         """The squared norms and their allowances, each (K, size)."""
+        parts: list[tuple[int, Tensor]] = []
+        small: list[tuple[int, Tensor]] = []
+        for weight, record, norms in pieces:
+            group = self._group[weight.name]
+            if norms is None:
+                assert isinstance(record, Dense)
+                small.append((group, record.grads))
+            else:
+                parts += [
+                    (group + i * self._groups, part) for i, part in enumerate(norms) if part is not None
+                ]
+        if self.queued and pieces:  # In a few launches, however many the pieces.
+            blocks = [torch.stack([part for _, part in parts])] if parts else []
+            blocks += [kernels.small_norms([grads for _, grads in small])] if small else []
+            owners = upload(torch.tensor([row for row, _ in parts + small], device="cpu"), self.device)
+            # A NaN reaches the example's other groups, but the whole example is dropped anyway.
+            members = (torch.arange(2 * self._groups, device=self.device)[:, None] == owners).float()
+            return (members @ torch.cat(blocks)).chunk(2)
         sums = torch.zeros(2 * self._groups, size, dtype=self.dtype, device=self.device)
         rows = sums.unbind()
-        for weight, _, norms in pieces:
-            for row, part in zip(rows[self._group[weight.name] :: self._groups], norms, strict=True):
-                if part is not None:
-                    row.add_(part if part.device == self.device else part.to(self.device))
+        for row, part in parts + [(row, squared_norms(grads)) for row, grads in small]:
+            rows[row].add_(part if part.device == self.device else part.to(self.device))
         return sums.chunk(2)
 
     def _factors(self, norms: Tensor) -> Tensor:
@@ -133,7 +180,11 @@ def _zeros(parameters: Mapping[str, Tensor]) -> tuple[list[Tensor], dict[str, Te
     for parameter in parameters.values():
         kind = parameter.device, working_dtype(parameter)
         size = math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
-        if kind not in latest or (parameter.is_cpu and sizes[latest[kind]] + size > _BUFFER_VALUES):
+        if kind not in latest or (
+            parameter.is_cpu
+            and not kernels.runs_on(parameter)
+            and sizes[latest[kind]] + size > _BUFFER_VALUES
+        ):
             latest[kind] = len(kinds)
             kinds.append(kind)
             sizes.append(0)

@@ -2,18 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dpsgd import kernels
 from dpsgd.clipping.patches import Patches
 from dpsgd.clipping.precision import working_dtype
-from dpsgd.clipping.records import Dense, Norms, Outer, Rows, Tied, tensors_of
+from dpsgd.clipping.records import Dense, Outer, Rows, Tied, tensors_of
 from dpsgd.clipping.weights import Weight
 from dpsgd.errors import Unsupported
+from dpsgd.kernels.rounding import Norms
 
 Use = Dense | Outer | Rows | Patches
 Record = Use | Tied
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
 
     weight: Weight
     record: Record
-    norms: Norms
+    norms: Norms | None
 
 
 class Tape:
@@ -76,8 +77,7 @@ class Tape:
 
     def _close(self, name: str) -> None:
         parameter = self._parameters[name]
-        dtype = working_dtype(parameter)
-        records = {w: merge(uses, self._shape(w), dtype) for w, uses in self._uses.pop(name).items()}
+        records = {w: merge(uses, self._shape(w), parameter) for w, uses in self._uses.pop(name).items()}
         if len(records) > 1 and _overlap([weight.rows or range(len(parameter)) for weight in records]):
             parts = [(weight, record.dense(self._shape(weight))) for weight, record in records.items()]
             whole = parts[0][1].new_zeros(len(parts[0][1]), *parameter.shape)
@@ -92,8 +92,9 @@ def _overlap(ranges: list[range]) -> bool:
     return any(a.stop > b.start for a, b in pairwise(sorted(ranges, key=lambda rows: rows.start)))
 
 
-def merge(uses: Sequence[Use], shape: torch.Size, dtype: torch.dtype) -> Record:
+def merge(uses: Sequence[Use], shape: torch.Size, parameter: Tensor) -> Record:
     """One record for all the uses of a weight: the norm of a sum is not the sum of the norms."""
+    dtype = _common_dtype(uses, parameter)
     uses = [use.to(dtype) for use in uses]
     if len(uses) == 1:
         return uses[0].cheapest()
@@ -105,14 +106,26 @@ def merge(uses: Sequence[Use], shape: torch.Size, dtype: torch.dtype) -> Record:
         ids, values = _joined([r.ids for r in lookups]), _joined([r.values for r in lookups])
         records.append(rows := Rows(ids, values).cheapest())
     if outers := [part for part in parts if isinstance(part, Outer)]:
-        left, right = _joined([o.left for o in outers]), _joined([o.right for o in outers])
-        outer = replace(outers[0], left=left, right=right)
+        left, right = _joined([o.factors.left for o in outers]), _joined([o.factors.right for o in outers])
+        outer = Outer.of(left, right, outers[0].last)
         records.append(outer if rows else outer.cheapest())
     if len(records) == 1:
         return records[0]
     if len(records) == 2 and rows and outer:
-        return Tied(rows, outer)
+        return Tied(rows, outer.packed())
     return Dense.of(sum((record.dense(shape) for record in records[1:]), records[0].dense(shape)))
+
+
+def _common_dtype(uses: Sequence[Use], parameter: Tensor) -> torch.dtype:
+    """On a GPU, 16-bit records stay so, since the matrix units multiply them exactly."""
+    if kernels.runs_on(parameter):
+        found = set[torch.dtype]().union(*(use.dtypes for use in uses))
+        # Under autocast, a table's rows have float32 gradients beside the bfloat16 ones of its tied head.
+        products = set[torch.dtype]().union(*(use.dtypes for use in uses if not isinstance(use, Rows)))
+        found = products if products == {torch.bfloat16} else found
+        if len(found) == 1 and found <= set(kernels.DTYPES):
+            return found.pop()
+    return working_dtype(parameter)
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

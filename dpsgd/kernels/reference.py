@@ -1,107 +1,176 @@
-"""What each kernel computes, in PyTorch. These also serve the devices that Triton does not."""
+"""What each kernel computes, in PyTorch. These also serve the devices that Triton does not.
+
+Products of 16-bit values are added in float32. An example of weight 0 adds nothing, even if it is not finite.
+"""
 
 import functools
 import math
-import struct
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-CHACHA_CONSTANTS = struct.unpack("<4I", b"expand 32-byte k")
+from dpsgd.kernels.chacha import chacha20
+from dpsgd.kernels.operands import ALIGNMENT, Factors, Term, in_parameter_order, kept_dtype, widen
+from dpsgd.kernels.rounding import Norms, gram_block, gram_error, underflow_allowance, unsigned_size
+
 NORMALS_PER_BLOCK = 8
 
 _NORM_BLOCK = 2048
 _GRAM_TILE = 128  # On a CPU, smaller tiles lose more in efficiency than the triangle saves.
-_WORD = 0xFFFFFFFF
+# Values of gradients that are formed for their norm alone: a CPU's stay in cache.
+_CPU_TILE_VALUES, _TILE_VALUES = 1 << 20, 1 << 25
 _NOISE_BLOCKS = 1 << 18  # Bounds the memory of the int64 temporaries.
 
 
 def squared_norms(x: Tensor) -> Tensor:
-    """The sum of squares along the last axis.
+    """The sum of squares along the last axis, in float32 or wider.
 
     In blocks, because ``vector_norm`` adds in sequence on a CPU, and on a long row stops seeing small terms.
     """
     width = x.shape[-1]
-    if width <= _NORM_BLOCK:
-        return torch.linalg.vector_norm(x, dim=-1).square_()
+    if width <= _NORM_BLOCK or x.is_cuda:
+        return torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32 if x.itemsize < 4 else None).square_()
     whole = width // _NORM_BLOCK * _NORM_BLOCK
     blocks = (x if whole == width else x[..., :whole]).view(*x.shape[:-1], whole // _NORM_BLOCK, _NORM_BLOCK)
-    total = torch.linalg.vector_norm(blocks, dim=-1).square_().sum(-1)
+    total = squared_norms(blocks).sum(-1)
     return total if whole == width else total.add_(squared_norms(x[..., whole:]))
 
 
-def gram_block(width: int) -> int:
-    """How many terms of a dot product are added in sequence. Near sqrt(width) has the least worst error."""
-    return 128 * math.ceil(math.sqrt(width) / 128)
+def small_norms(grads: Sequence[Tensor]) -> Tensor:
+    """The squared norms of K tensors of shape (B, any): (K, B)."""
+    return torch.stack(list(map(squared_norms, grads)))
 
 
-def gram_error(length: int, rows: int, columns: int, dtype: torch.dtype) -> float:
-    """To first order, :func:`gram_norms` errs by at most this times ``(sum_t |left_t| |right_t|)^2``.
-
-    A sum in which no term is rounded more than n times errs by at most n half-ulps of its unsigned total.
-    """
-    dots = sum(min(n, gram_block(n) + math.ceil(n / gram_block(n))) for n in (rows, columns))
-    return (dots + 4 * math.log2(length) + 4) * torch.finfo(dtype).eps / 2
+def pack(x: Tensor) -> Tensor:
+    """(B, T, D) as contiguous rows, with zeros up to the next multiple of ``ALIGNMENT``."""
+    return F.pad(x, (0, -x.shape[2] % ALIGNMENT)).contiguous()
 
 
-def gram_norms(left: Tensor, right: Tensor) -> Tensor:
-    """``|left[b].T @ right[b]|^2`` without forming that product: (B, T, P), (B, T, D) -> (B,)."""
+def gram_norms(factors: Factors) -> Norms:
+    """The gradients' squared norms, (B,), without forming them."""
+    (length, rows, columns), (left, right) = factors.sizes, map(widen, factors.matrices())
+    tokens = squared_norms(left), squared_norms(right)
+    underflow = underflow_allowance(*tokens, rows + columns)
+    if length == 1:
+        return Norms(tokens[0].mul_(tokens[1]).view(-1), underflow)
     parts = []
-    for start in range(0, left.shape[1], _GRAM_TILE):  # The upper triangle, a strip of tokens at a time.
+    for start in range(0, length, _GRAM_TILE):  # The upper triangle, a strip of tokens at a time.
         strip = gram(left[:, start:], _GRAM_TILE).mul_(gram(right[:, start:], _GRAM_TILE))
         if strip.shape[2] > _GRAM_TILE:
             strip[..., _GRAM_TILE:] *= 2
         parts.append(strip.sum((1, 2)))
-    return parts[0] if len(parts) == 1 else torch.stack(parts, 1).sum(1)
+    cancellation = gram_error(length, rows, columns, left.dtype) * unsigned_size(*tokens).square()
+    return Norms(parts[0] if len(parts) == 1 else torch.stack(parts, 1).sum(1), underflow + cancellation)
 
 
 def gram(x: Tensor, rows: int | None = None) -> Tensor:
-    """``x[b, :rows] @ x[b].T``, added in the blocks that :func:`gram_error` assumes."""
+    """``x[b, :rows] @ x[b].T``, added in the blocks that ``gram_error`` assumes."""
     block = gram_block(x.shape[2])
     products = map(torch.bmm, x[:, :rows].split(block, 2), x.mT.split(block, 1))
     return functools.reduce(Tensor.add_, products)
 
 
-def tile_norms(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """``left[b].T @ right[b]`` and its squared norm: (B, T, P), (B, T, D) -> (B, P, D), (B,)."""
+def kept_norms(factors: Factors) -> tuple[Tensor, Tensor]:
+    """The gradients, (B, P, D) in ``kept_dtype``, and the squared norms of those very values."""
+    left, right = (x.to(kept_dtype(x.dtype)) for x in factors.matrices())
     grads = torch.bmm(left.mT, right)
     return grads, squared_norms(grads.flatten(1))
 
 
-def chacha20(key: bytes, counters: Tensor, nonce: tuple[int, int] = (0, 0)) -> Tensor:
-    """The ChaCha20 block at each counter: (N,) -> (16, N) words, as int64.
+def tile_norms(factors: Factors) -> Tensor:
+    """The gradients' squared norms, from a few of their rows at a time."""
+    wide, narrow = sorted(factors.matrices(), key=lambda factor: -factor.shape[2])
+    values, narrow = _CPU_TILE_VALUES if wide.is_cpu else _TILE_VALUES, widen(narrow)
+    rows = max(min(values // max(len(wide) * narrow.shape[2], 1), wide.shape[2] // 4), 64)
+    return torch.stack([kept_norms(Factors(widen(part), narrow))[1] for part in wide.split(rows, 2)]).sum(0)
 
-    This is RFC 8439, with the first word of its nonce used as the high half of a 64-bit counter.
+
+def add_products_(total: Tensor, factors: Factors, weights: Tensor) -> Tensor:
+    """``total += sum_b weights[b] * left[b].T @ right[b]``: (P, D)."""
+    left, right = (_blanked(x, weights) for x in factors.matrices())
+    if left.shape[2] < right.shape[2]:
+        left = left * weights.view(-1, 1, 1)
+    else:
+        right = right * weights.view(-1, 1, 1)
+    return total.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+
+
+def add_weighted_(terms: Sequence[Term], weights: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    """``total += weights[group] @ grads`` for each term, with weights of shape (K, B)."""
+    for total, grads, last, group in terms:
+        row = weights[group].to(total)
+        if last is None:
+            (total if total.dim() == 1 else total.view(-1)).addmv_(_blanked(grads, row).T, row)
+        else:
+            total += in_parameter_order(row @ _blanked(grads, row), total.shape, last)
+    return [term.total for term in terms]
+
+
+def _blanked(x: Tensor, weights: Tensor) -> Tensor:
+    """Widened, with the examples of weight 0 selected away, as 0 * NaN is NaN. Only a CPU can look first."""
+    if weights.is_cpu and weights.numpy().all():
+        return widen(x)
+    return widen(x.masked_fill((weights == 0).view(-1, *[1] * (x.dim() - 1)), 0))
+
+
+def norm_gradients(x: Tensor, grad: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
+    """Each example's gradients for a layer norm's scale and bias, or an RMS norm's: (B, T, D) -> (B, D)."""
+    x, grad, shape = widen(x), widen(grad), [x.shape[2]]
+    if centred:  # The CPU's kernel is twice as fast when it has a weight and a bias.
+        normed = F.layer_norm(x, shape, x.new_ones(shape), x.new_zeros(shape), eps)
+    else:
+        normed = F.rms_norm(x, shape, None, eps)
+    return normed.mul_(grad).sum(1), grad.sum(1)
+
+
+def merged_rows(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each example's ids in order, and the sum of an id's rows in its first slot, with zeros in the rest.
+
+    (B, T), (B, T, D) -> the same, in ``kept_dtype``.
     """
-    words = [*CHACHA_CONSTANTS, *struct.unpack("<8I", key), 0, 0, *nonce]
-    start = torch.tensor(words, device=counters.device)[:, None].repeat(1, len(counters))
-    start[12], start[13] = counters & _WORD, counters >> 32
+    ordered = ids.sort(dim=1).values
+    slots = torch.searchsorted(ordered, ids.contiguous())
+    slots += torch.arange(len(slots), device=slots.device)[:, None] * slots.shape[1]
+    rows = widen(values).flatten(0, 1)
+    summed = _index_add_(rows.new_zeros(rows.shape), slots.flatten(), rows)
+    return ordered, summed.view(values.shape).to(kept_dtype(values.dtype))
 
-    def mix(x: Tensor, y: Tensor, z: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-        x = (x + y) & _WORD
-        z = z ^ x
-        return x, ((z << bits) | (z >> (32 - bits))) & _WORD
 
-    a, b, c, d = start.split(4)
-    for turn in (-1, 1) * 10:
-        for first, second in ((16, 12), (8, 7)):
-            a, d = mix(a, b, d, first)
-            c, b = mix(c, d, b, second)
-        b, c, d = b.roll(turn, 0), c.roll(2 * turn, 0), d.roll(3 * turn, 0)  # Columns <-> diagonals.
-    return (torch.cat([a, b, c, d]) + start) & _WORD
+def add_rows_(total: Tensor, ids: Tensor, values: Tensor, weights: Tensor) -> Tensor:
+    """``total[ids[b, t]] += weights[b] * values[b, t]``, for the results of :func:`merged_rows`."""
+    return _index_add_(
+        total, ids.flatten(), (_blanked(values, weights) * weights.view(-1, 1, 1)).flatten(0, 1)
+    )
+
+
+def _index_add_(total: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    if not total.is_cuda:
+        return total.index_add_(0, index, rows)
+    # There index_add_ is atomic, and so adds in a new order each time.
+    return total.add_(torch.ops.aten.embedding_dense_backward(rows, index, len(total), -1, False))
+
+
+def tied_cross(factors: Factors, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The inner product of a table's gradients as a linear map and as an embedding, and its unsigned size."""
+    right, values = widen(factors.right), widen(values)
+    picked = widen(factors.left.gather(2, ids[:, None].expand(-1, right.shape[1], -1)))
+    unsigned = picked.abs() * squared_norms(right).sqrt()[..., None] * squared_norms(values).sqrt()[:, None]
+    return (picked * (right @ values.mT)).sum((1, 2)), unsigned.sum((1, 2))
 
 
 def noised_mean_(total: Tensor, key: bytes, std: float, divisor: float) -> Tensor:
     """``total = (total + std * normal) / divisor``, for a flat float32 ``total`` and a key used only here.
 
     Block n gives values 8n to 8n + 7. Pair i takes its radius from words i and 4 + i, 64 bits in all, and
-    its angle from word 8 + i; the cosine is value i and the sine value 4 + i.
+    its angle from word 8 + i; the cosine is value 2i and the sine value 2i + 1.
     """
     for i, part in enumerate(total.split(_NOISE_BLOCKS * NORMALS_PER_BLOCK)):
         counters = i * _NOISE_BLOCKS + torch.arange(-(-len(part) // NORMALS_PER_BLOCK), device=total.device)
         high, low, turn, _ = chacha20(key, counters).float().split(4)
         uniform = high * 2.0**-32 + (low + 0.5) * 2.0**-64
         radius, angle = (-2 * uniform.log()).clamp(min=0).sqrt(), turn * (2 * math.pi * 2.0**-32)
-        normals = torch.cat([radius * angle.cos(), radius * angle.sin()]).T.flatten()
+        normals = torch.stack([radius * angle.cos(), radius * angle.sin()]).permute(2, 1, 0).flatten()
         part.add_(normals[: len(part)], alpha=std).div_(divisor)
     return total

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpsgd.kernels.reference import CHACHA_CONSTANTS, NORMALS_PER_BLOCK
+from dpsgd.kernels.chacha import CONSTANTS
+from dpsgd.kernels.reference import NORMALS_PER_BLOCK
+from dpsgd.transfers import upload
 
-NOISE_TILES = {"BLOCK": 128}
+NOISE = {"BLOCK": 128}
 
 
 @triton.jit
@@ -64,38 +66,35 @@ def chacha20_words(state_ptr, counters):
 
 
 @triton.jit
-def _add_pair(total_ptr, offsets, size, high, low, turn, std, divisor):
-    uniform = high.to(tl.float32) * 2.0**-32 + (low.to(tl.float32) + 0.5) * 2.0**-64
-    radius = std * tl.sqrt_rn(tl.maximum(-2.0 * tl.log(uniform), 0.0))
-    angle = turn.to(tl.float32) * (6.283185307179586 * 2.0**-32)
-    first = tl.load(total_ptr + offsets, mask=offsets < size)
-    tl.store(total_ptr + offsets, (first + radius * tl.cos(angle)) / divisor, mask=offsets < size)
-    second = tl.load(total_ptr + offsets + 4, mask=offsets + 4 < size)
-    tl.store(total_ptr + offsets + 4, (second + radius * tl.sin(angle)) / divisor, mask=offsets + 4 < size)
+def _four(a, b, c, d):
+    """(N,) each -> (N, 4)."""
+    return tl.interleave(tl.join(a, c), tl.join(b, d))
 
 
-@triton.jit(do_not_specialize=["size"])
+@triton.jit
 def noised_mean_kernel(total_ptr, state_ptr, size, std, divisor, BLOCK: tl.constexpr):
     """total = (total + std * normal) / divisor. One ChaCha20 block per lane gives eight values."""
-    counters = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    w0, w1, w2, w3, w4, w5, w6, w7, w8, w9, w10, w11 = chacha20_words(state_ptr, counters)
-    _add_pair(total_ptr, counters * 8, size, w0, w4, w8, std, divisor)
-    _add_pair(total_ptr, counters * 8 + 1, size, w1, w5, w9, std, divisor)
-    _add_pair(total_ptr, counters * 8 + 2, size, w2, w6, w10, std, divisor)
-    _add_pair(total_ptr, counters * 8 + 3, size, w3, w7, w11, std, divisor)
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    w = chacha20_words(state_ptr, first + tl.arange(0, BLOCK))
+    high, low = _four(w[0], w[1], w[2], w[3]), _four(w[4], w[5], w[6], w[7])
+    uniform = high.to(tl.float32) * 2.0**-32 + (low.to(tl.float32) + 0.5) * 2.0**-64
+    radius = std * tl.sqrt_rn(tl.maximum(-2.0 * tl.log(uniform), 0.0))
+    angle = _four(w[8], w[9], w[10], w[11]).to(tl.float32) * (6.283185307179586 * 2.0**-32)
+    noise = tl.reshape(tl.join(radius * tl.cos(angle), radius * tl.sin(angle)), [8 * BLOCK])
+    offsets = 8 * first + tl.arange(0, 8 * BLOCK)
+    total = tl.load(total_ptr + offsets, mask=offsets < size)
+    tl.store(total_ptr + offsets, (total + noise) / divisor, mask=offsets < size)
 
 
 def initial_state(key: bytes, device: torch.device, nonce: tuple[int, int] = (0, 0)) -> Tensor:
     """In a tensor, since Triton may specialise on a scalar argument and write it to its cache."""
-    packed = struct.pack("<4I32s4I", *CHACHA_CONSTANTS, key, 0, 0, *nonce)
-    return torch.frombuffer(bytearray(packed), dtype=torch.int32).to(device)
+    packed = struct.pack("<4I32s4I", *CONSTANTS, key, 0, 0, *nonce)
+    return upload(torch.frombuffer(bytearray(packed), dtype=torch.int32), device)
 
 
 def noised_mean_(total: Tensor, key: bytes, std: float, divisor: float) -> Tensor:
     if len(total):
-        grid = (triton.cdiv(len(total), NOISE_TILES["BLOCK"] * NORMALS_PER_BLOCK),)
-        with torch.cuda.device_of(total):
-            noised_mean_kernel[grid](
-                total, initial_state(key, total.device), len(total), float(std), float(divisor), **NOISE_TILES
-            )
+        grid = (triton.cdiv(len(total), NOISE["BLOCK"] * NORMALS_PER_BLOCK),)
+        state = initial_state(key, total.device)
+        noised_mean_kernel[grid](total, state, len(total), float(std), float(divisor), **NOISE)
     return total

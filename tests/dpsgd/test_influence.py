@@ -22,7 +22,9 @@ def chosen_gradient(model, batch):
 
 
 def tied(m, x):
-    return F.linear(x, m.table) + F.embedding(torch.arange(x.shape[1]), m.table).sum(-1, keepdim=True)
+    return F.linear(x, m.table) + F.embedding(torch.arange(x.shape[1], device=x.device), m.table).sum(
+        -1, keepdim=True
+    )
 
 
 MODELS = {
@@ -151,9 +153,9 @@ def test_small_terms_of_a_long_row_are_not_lost():
 def test_norms_and_sums_never_use_reduced_precision_products(monkeypatch):
     seen, gram_norms = [], reference.gram_norms
 
-    def spy(left, right):
+    def spy(factors):
         seen.append((torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision))
-        return gram_norms(left, right)
+        return gram_norms(factors)
 
     monkeypatch.setattr(reference, "gram_norms", spy)
     torch.set_float32_matmul_precision("medium")

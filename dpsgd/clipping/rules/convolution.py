@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dpsgd.clipping.patches import Patches, Window
-from dpsgd.clipping.precision import autocast, widen
+from dpsgd.clipping.precision import autocast, wide_sum
 from dpsgd.clipping.records import Dense
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _convolution(
             # A transposed convolution is a convolution's backward pass, so the two tensors change places.
             add_weight(Patches(grad, x, window, groups) if transposed else Patches(x, grad, window, groups))
         if add_bias:
-            add_bias(Dense.of(widen(grad).sum((1, *range(3, grad.dim())))))
+            add_bias(Dense.of(wide_sum(grad, (1, *range(3, grad.dim())))))
 
     def batched(x: Tensor) -> Tensor:
         images = autocast(x).flatten(0, -dims - 2)

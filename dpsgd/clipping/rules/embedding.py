@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor
 
-from dpsgd.clipping.precision import widen
 from dpsgd.clipping.records import Rows
 from dpsgd.errors import Unsupported
+from dpsgd.kernels.operands import widen
 
 if TYPE_CHECKING:
     from dpsgd.clipping.vectorised import Vectorised

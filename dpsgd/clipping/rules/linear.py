@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpsgd.clipping.precision import autocast, widen
+from dpsgd.clipping.precision import autocast, wide_sum
 from dpsgd.clipping.records import Dense, Outer
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ def _affine(run: Vectorised, x: Any, weight: Any, bias: Any, *, transposed: bool
         grad = grad.reshape(size, -1, grad.shape[1])
         if add_weight and x is not None:
             x = x.reshape(size, -1, x.shape[1])
-            add_weight(Outer(x, grad) if transposed else Outer(grad, x))
+            add_weight(Outer.of(x, grad) if transposed else Outer.of(grad, x))
         if add_bias:
-            add_bias(Dense.of(grad[:, 0] if grad.shape[1] == 1 else widen(grad).sum(1)))
+            add_bias(Dense.of(grad[:, 0] if grad.shape[1] == 1 else wide_sum(grad, 1)))
 
     def batched(x: Tensor) -> Tensor:
         rows, matrix = autocast(x).reshape(-1, x.shape[-1]), run.constant(weight)

@@ -9,16 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dpsgd.clipping.precision import widen
+from dpsgd import kernels
 from dpsgd.clipping.records import Dense
+from dpsgd.kernels.operands import widen
 
 if TYPE_CHECKING:
     from dpsgd.clipping.vectorised import Vectorised
 
 Norm = Callable[[Tensor, Any, Any], Tensor]  # Of the input, the weight and the bias.
+Rowwise = tuple[float, bool] | None  # For a norm of the last axes: its eps, and whether it centres.
+_MOST_GROUPS = 65535  # CUDA's group norm puts them on an axis of its grid that holds no more.
 
 
-def _scaled(run: Vectorised, norm: Norm, input: Tensor, weight: Any, bias: Any, *, start: int) -> Any:
+def _scaled(
+    run: Vectorised, norm: Norm, input: Tensor, weight: Any, bias: Any, *, start: int, rowwise: Rowwise = None
+) -> Any:
     """``norm``, with the input's first ``start`` axes folded into the batch. The weight's come next."""
     if not run.takes(input, weight, bias) or not all(p is None or run.is_shared(p) for p in (weight, bias)):
         return NotImplemented
@@ -31,6 +36,12 @@ def _scaled(run: Vectorised, norm: Norm, input: Tensor, weight: Any, bias: Any, 
         return Dense(x.reshape(size, -1, width).sum(1))
 
     def record(grad: Tensor, x: Tensor | None) -> None:
+        if rowwise and add_weight and x is not None and kernels.runs_on(x):
+            scale, shift = kernels.norm_gradients(
+                x.reshape(size, -1, width), grad.reshape(size, -1, width), *rowwise
+            )
+            add_weight(Dense(scale))
+            return add_bias(Dense(shift)) if add_bias else None
         if add_weight and x is not None:
             add_weight(reduced(widen(norm(x, None, None)).mul_(grad)))
         if add_bias:
@@ -46,10 +57,12 @@ def _scaled(run: Vectorised, norm: Norm, input: Tensor, weight: Any, bias: Any, 
     return run.unbatched(batched, input)
 
 
-def _last_axes(run: Vectorised, norm: Norm, input: Tensor, shape: Any, weight: Any, bias: Any) -> Any:
+def _last_axes(
+    run: Vectorised, norm: Norm, input: Tensor, shape: Any, weight: Any, bias: Any, rowwise: Rowwise
+) -> Any:
     if not isinstance(shape, Sequence) or not 0 < len(shape) <= input.dim():
         return NotImplemented
-    return _scaled(run, norm, input, weight, bias, start=input.dim() - len(shape))
+    return _scaled(run, norm, input, weight, bias, start=input.dim() - len(shape), rowwise=rowwise)
 
 
 def _layer_norm(
@@ -66,7 +79,7 @@ def _layer_norm(
             weight, bias = x.new_ones(normalized_shape), x.new_zeros(normalized_shape)
         return F.layer_norm(x, normalized_shape, weight, bias, eps)
 
-    return _last_axes(run, norm, input, normalized_shape, weight, bias)
+    return _last_axes(run, norm, input, normalized_shape, weight, bias, (eps, True))
 
 
 def _rms_norm(
@@ -79,7 +92,7 @@ def _rms_norm(
     def norm(x: Tensor, weight: Tensor | None, _: None) -> Tensor:
         return F.rms_norm(x, normalized_shape, weight, eps)
 
-    return _last_axes(run, norm, input, normalized_shape, weight, None)
+    return _last_axes(run, norm, input, normalized_shape, weight, None, None if eps is None else (eps, False))
 
 
 def _batch_norm(
@@ -121,6 +134,10 @@ def _group_norm(
         return NotImplemented  # An error, which folding would turn into groups that span examples.
 
     def batched(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        most = max(_MOST_GROUPS // (images * num_groups), 1)
+        if x.is_cuda and len(x) > most:
+            parts = [[None] * len(x) if t is None else t.split(most) for t in (x, weight, bias)]
+            return torch.cat(list(map(batched, *parts)))
         weight, bias = (
             p if p is None else p[:, None].expand(-1, images, -1).flatten() for p in (weight, bias)
         )

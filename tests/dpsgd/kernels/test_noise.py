@@ -1,0 +1,67 @@
+"""The noise kernel, against ChaCha20's specification and the normal distribution."""
+
+import struct
+
+import numpy as np
+import pytest
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from scipy import stats
+
+from accountants import SecureRandom
+from dpsgd.kernels.chacha import chacha20
+from dpsgd.noise import noised_mean_
+from tests.dpsgd.kernels.values import DEVICE, values
+
+triton = pytest.importorskip("triton")
+tl = triton.language
+
+from dpsgd.kernels.triton_noise import chacha20_words, initial_state  # noqa: E402
+
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("interpreter")]
+
+KEY = bytes(range(32))
+
+
+@triton.jit
+def _store_words(state_ptr, counters_ptr, out_ptr):
+    lanes = tl.arange(0, 4)
+    words = chacha20_words(state_ptr, tl.load(counters_ptr + lanes))
+    for i in tl.static_range(12):
+        tl.store(out_ptr + 4 * i + lanes, words[i].to(tl.int64))
+
+
+def triton_words(key, counters, nonce):
+    out = torch.zeros(12, 4, dtype=torch.int64, device=DEVICE)
+    _store_words[(1,)](initial_state(key, DEVICE, nonce), counters.to(DEVICE), out)
+    return out.cpu()
+
+
+@pytest.mark.parametrize("words", [chacha20, triton_words])
+def test_chacha20(words):
+    counters, nonce = [1 + (0x09000000 << 32), 0, 2**32 - 1, 2**32], (0x4A000000, 0)
+    blocks = words(KEY, torch.tensor(counters), nonce).T.tolist()
+    assert blocks[0][:4] == [0xE4E7F110, 0x15593BD1, 0x1FDD0F50, 0xC47120A3]  # RFC 8439, section 2.3.2.
+    for counter, block in zip(counters, blocks, strict=True):
+        openssl = Cipher(algorithms.ChaCha20(KEY, struct.pack("<QII", counter, *nonce)), None).encryptor()
+        assert block == list(struct.unpack("<16I", openssl.update(bytes(64))))[: len(block)]
+
+
+@pytest.mark.parametrize("size", [0, 1, 5, 8, 1029, 5000])
+def test_noise_is_box_muller_on_openssls_stream_and_stays_in_bounds(op, size):
+    stream = Cipher(algorithms.ChaCha20(KEY, bytes(16)), None).encryptor().update(bytes(64 * (size // 8 + 1)))
+    high, low, turn, _ = np.frombuffer(stream, "<u4").reshape(-1, 4, 4).swapaxes(0, 1) * 2.0**-32
+    pairs = np.sqrt(-2 * np.log(high + low * 2.0**-32)) * np.exp(2j * np.pi * turn)
+    ours = values(size + 16)
+    expected, inside = ours.double(), slice(8, 8 + size)
+    expected[inside] += 2 * torch.from_numpy(pairs.ravel().view(np.float64)[:size]).to(DEVICE)
+    expected[inside] /= 3
+    op("noised_mean_")(ours[inside], KEY, 2.0, 3.0)
+    torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-5)
+
+
+def test_each_launch_of_the_noise_kernel_has_a_new_key(forced_on):
+    sums = torch.zeros(2, 10_000, device=DEVICE)
+    noised_mean_(list(sums), std=4.0, divisor=2.0, rng=SecureRandom(seed=0))
+    assert stats.kstest(sums.flatten().cpu() / 2, "norm").pvalue > 1e-3
+    assert torch.corrcoef(sums)[0, 1].abs() < 0.05
