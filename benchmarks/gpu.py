@@ -58,7 +58,7 @@ def sample_sizes():
 
 
 def timed(step, count, batch_size, device):
-    """Milliseconds a step, queued as in training, and scaled from the examples drawn to the number expected."""
+    """Milliseconds a step, queued as in training, and scaled from the examples drawn to those expected."""
     synchronize = torch.get_device_module(device).synchronize
     with sample_sizes() as sizes:
         synchronize()
@@ -120,7 +120,7 @@ def entries(workloads, device, rounds, peers):
 def report_kernels(results, device):
     results["ceilings"] = limits = gpu_kernels.ceilings(device)
     print(
-        f"Copy {limits['bytes_per_second'] / 1e12:.2f} TB/s, bfloat16 {limits['flops_per_second'] / 1e12:.0f} TFLOP/s"
+        "Ceilings: {:.2f} TB/s, and {:.0f} TFLOP/s in bfloat16".format(*(x / 1e12 for x in limits.values()))
     )
     checks = gpu_kernels.faults(device)
     results["checks"], results["faults"] = len(checks), [check for check in checks if check["fault"]]

@@ -247,7 +247,7 @@ def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
         parameter.grad = grad = mean if alike else torch.empty_like(parameter)
         copies += [] if alike else [(grad, mean)]
     if copies:
-        torch._foreach_copy_(*zip(*copies, strict=True))
+        torch._foreach_copy_([grad for grad, _ in copies], [mean for _, mean in copies])
 
 
 def _check_optimizer(optimizer: object) -> None:

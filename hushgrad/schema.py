@@ -48,6 +48,10 @@ def _choice(*options: str) -> Parser:
     return parse
 
 
+def _switch(text: str) -> bool:
+    return _choice("true", "false")(text) == "true"
+
+
 def _device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d{1,2})?", text.lower()):
         raise ValueError("use auto, cpu, cuda, cuda:N or mps")
@@ -102,6 +106,7 @@ class Training:
     cooldown: float = _key(_number("from 0 to 1", lambda x: 0 <= x <= 1), 0.0)
     physical_batch_size: int | None = _key(_integer(1), None)
     device: str = _key(_device, "auto")
+    cuda_graphs: bool = _key(_switch, False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,8 @@ from hushgrad.schema import Config, Training
 
 def train(config: Config, out: Path, *, overwrite: bool = False) -> None:
     device = choose_device(config.training.device)
+    if config.training.cuda_graphs and device.type != "cuda":
+        raise UserError(f"training.cuda_graphs is true, but the device is {device}; set it to false")
     # Through the cipher, since initial weights can be read from a model and must not give the seed away.
     with secret_torch_rngs(SecureRandom(seed=config.seed, stream="initial weights"), []):
         model = build_model(config).to(device)
@@ -104,6 +106,7 @@ def _make_trainer(config: Config, model: nn.Module, dataset: TensorDataset) -> d
             epochs=training.epochs,
             batch_size=training.batch_size,
             physical_batch_size=training.physical_batch_size,
+            cuda_graphs=training.cuda_graphs,
             seed=config.seed,
         )
     except ValueError as error:  # The schema has passed each value, so this is a budget that cannot be met.

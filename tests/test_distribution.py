@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from dpsgd.kernels.choice import MODULES
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -47,6 +49,18 @@ def test_the_benchmarks_run(tmp_path):
     python("benchmarks/chart.py", tmp_path / "out", tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert "| mlp |" in python("benchmarks/memory.py", "--workloads", "mlp", "--steps", "1")
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
+    pytest.importorskip("triton")
+    python("benchmarks/gpu.py", "--smoke", "--json", tmp_path / "out")
+    results = json.loads((tmp_path / "out").read_text())
+    assert results["faults"] == []
+    assert {row["kernel"] for row in results["kernels"]} == set(MODULES)
+    assert len(results["steps"]) == 6
+    assert all(
+        rows[name]["ms"] > 0 for rows in results["steps"].values() for name in ("hushgrad", "Opacus hooks")
+    )
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/accounting.md"])

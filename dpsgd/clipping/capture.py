@@ -32,7 +32,7 @@ class Graph:
             torch.cuda.stream(_stream(device)),
         ):
             # Other threads, such as a data loader's, may go on using the GPU.
-            self._graph.capture_begin(pool and pool._graph.pool(), capture_error_mode="thread_local")
+            self._graph.capture_begin(pool._graph.pool() if pool else None, capture_error_mode="thread_local")
             try:
                 with _refusing_to_wait():
                     work()

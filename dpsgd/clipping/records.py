@@ -89,11 +89,10 @@ class Outer:
         return {self.factors.left.dtype, self.factors.right.dtype}
 
     def to(self, dtype: torch.dtype) -> Outer:
-        return (
-            self
-            if self.dtypes == {dtype}
-            else Outer.of(*(x.to(dtype) for x in self.factors.matrices()), self.last)
-        )
+        if self.dtypes == {dtype}:
+            return self
+        left, right = self.factors.matrices()
+        return Outer.of(left.to(dtype), right.to(dtype), self.last)
 
     def transposed(self) -> Outer:
         return Outer.of(self.factors.right, self.factors.left)

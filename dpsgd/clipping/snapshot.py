@@ -88,7 +88,7 @@ class Snapshot:
         """Put back the copied tensors that are on a GPU, without waiting to see whether they changed."""
         pairs = [(live.data, copy) for _, live, copy in self._copies if _rewindable(live, copy)]
         if pairs:
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([live for live, _ in pairs], [copy for _, copy in pairs])
 
     def values(self) -> Iterator[Any]:
         """Everything that the modules hold."""

@@ -105,7 +105,7 @@ def cross_kernel(
     left, right, ids_ptr, values, right_norms_ptr, value_norms_ptr, out_ptr, length, slots,
     BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """out[b, tile] = the sums of L[t, ids[s]] <R[t], V[s]> and of |L[t, ids[s]]| |R[t]| |V[s]| over a tile."""
+    """out[b, tile] = the sums of L[t, ids[s]] <R[t], V[s]> and of |L[t, ids[s]]| |R[t]| |V[s]|."""
     program = tl.program_id(0).to(tl.int64)
     down, across = tl.cdiv(length, BLOCK_T), tl.cdiv(slots, BLOCK_T)
     example, token, slot = (
@@ -139,6 +139,7 @@ def tied_cross(factors: Factors, ids: Tensor, values: Tensor) -> tuple[Tensor, .
     if partial.numel():
         cross_kernel[(size * tiles,)](
             operand(left), operand(right, factors.zeros[1]), ids.contiguous(), operand(values),
-            squared_norms(right).contiguous(), squared_norms(values).contiguous(), partial, length, slots, **CROSS,
+            squared_norms(right).contiguous(), squared_norms(values).contiguous(),
+            partial, length, slots, **CROSS,
         )  # fmt: skip
     return partial.sum(1).unbind(1)

@@ -62,7 +62,7 @@ def _negated_gram(
     x, taps_ptr, patch, example, s, t, length, blocks,
     DIAGONAL: tl.constexpr, WAY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    """-x[s:] @ x[t:].T over blocks[0] blocks of columns, added blocks[1] at a time as dot_roundings assumes."""
+    """-x[s:] @ x[t:].T over blocks[0] blocks, added blocks[1] at a time as dot_roundings assumes."""
     BLOCK_T: tl.constexpr = TILE[0]
     BLOCK_D: tl.constexpr = TILE[1]
     STAGES: tl.constexpr = TILE[2]
@@ -98,9 +98,7 @@ def gram_kernel(
     squared, allowance = 0.0, 0.0
     if s == t:
         a = _negated_gram(left, None, 1, example, s, t, length, left_blocks, True, PLAIN, TILE)
-        b = _negated_gram(
-            right, taps_ptr, patch, example, s, t, length, right_blocks, True, WAY, TILE
-        )
+        b = _negated_gram(right, taps_ptr, patch, example, s, t, length, right_blocks, True, WAY, TILE)
         squared = tl.sum(a * b)
         diagonal = tl.arange(0, BLOCK_T)[:, None] == tl.arange(0, BLOCK_T)[None, :]
         a_tokens, b_tokens = -tl.sum(tl.where(diagonal, a, 0.0), 1), -tl.sum(tl.where(diagonal, b, 0.0), 1)
@@ -109,9 +107,7 @@ def gram_kernel(
         allowance += underflow * tl.sum(a_tokens + b_tokens)
     elif s < t:
         a = _negated_gram(left, None, 1, example, s, t, length, left_blocks, False, PLAIN, TILE)
-        b = _negated_gram(
-            right, taps_ptr, patch, example, s, t, length, right_blocks, False, WAY, TILE
-        )
+        b = _negated_gram(right, taps_ptr, patch, example, s, t, length, right_blocks, False, WAY, TILE)
         squared = 2 * tl.sum(a * b)
     tl.store(out_ptr + 2 * program.to(tl.int64), squared)
     tl.store(out_ptr + 2 * program.to(tl.int64) + 1, allowance)
@@ -254,7 +250,7 @@ def add_products_(total: Tensor, factors: Factors, weights: Tensor) -> Tensor:
 
 @lru_cache(maxsize=4096)
 def _share(size: int, length: int, tiles: int, processors: int) -> int:
-    """Examples for each program. A weight has too few tiles to fill the card, or fills its last wave badly."""
+    """Examples for each program. A weight's tiles alone seldom fill the card in whole waves."""
 
     def time(share: int) -> int:
         return math.ceil(tiles * math.ceil(size / share) / processors) * (

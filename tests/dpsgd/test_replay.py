@@ -101,10 +101,11 @@ def test_noise_and_dropout_are_new_at_every_replay(replays):
 
     noise = gradients(lambda model, x: 0 * model(x), noise_multiplier=2.0)
     assert stats.kstest(noise.flatten(), "norm").pvalue > 1e-6
-    masks = gradients(lambda model, x: model(F.dropout(x)))
-    for draws in noise, masks:
+    # Without a GPU, dropout draws on the CPU, and so is not captured.
+    masks = [gradients(lambda model, x: model(F.dropout(x)))] if DEVICE.type == "cuda" else []
+    for draws in noise, *masks:
         assert (torch.corrcoef(draws) - torch.eye(4)).abs().max() < 0.15
-    assert len(replays) >= 8
+    assert len(replays) >= 4 + 4 * len(masks)
 
 
 @pytest.mark.parametrize("change", ["attribute", "mode", "closure", "storage", "frozen", "buffer"])

@@ -91,6 +91,7 @@ def test_a_seed_repeats_a_run_and_nothing_else_does(run, tmp_path):
         (["training.batch_size=1.5"], "whole number"),
         (["training.batch_size=2000"], "training.batch_size is 2000, more than the 1437"),
         (["training.device=cuda:63"], "does not have"),
+        (["training.device=cpu", "training.cuda_graphs=true"], "but the device is cpu"),
         (["model.name=cnn"], "28x28"),
         (["data.path=people.csv"], "digits is built in"),
         (["mnist", "data.path=no/such/folder"], "does not exist"),
