@@ -23,6 +23,7 @@ from dpsgd.kernels.triton_tiles import (
     fitted,
     load,
     load_block,
+    most_of,
     operand,
     patches,
     run_of,
@@ -116,7 +117,7 @@ def gram_kernel(
 def gram_norms(factors: Factors) -> Norms:
     (length, rows, columns), (left, right, _, zeros) = factors.sizes, factors
     tiling, (taps, patch, way) = GRAM[left.itemsize], patches(factors)
-    tokens, depth = fitted(length, tiling.rows), tiling.depth
+    tokens, depth = fitted(length, most_of(factors, tiling.rows)), tiling.depth
     options, tiles = _launch(tiling, tokens**2, factors), math.ceil(length / tokens) ** 2
     widths = math.ceil(rows / depth) * depth, blocks_of(factors, depth) * depth
     roundings = sum(dot_roundings(width, TRUNCATION if left.itemsize == 2 else 1) for width in widths)
@@ -160,7 +161,7 @@ def tile_kernel(
 def _tiles(factors: Factors, tiling: Tiling) -> tuple[int, int, dict[str, int]]:
     """How many tiles cover the gradient, down and across, and the options for them."""
     length, rows, _ = factors.sizes
-    height, width = fitted(rows, tiling.rows), fitted(run_of(factors), tiling.columns)
+    height, width = fitted(rows, tiling.rows), fitted(run_of(factors), most_of(factors, tiling.columns))
     options = dict(BLOCK_P=height, BLOCK_D=width, BLOCK_T=fitted(length, tiling.depth))
     return (
         math.ceil(rows / height),
