@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from accountants import Ledger, SecureRandom, Statement, checks
 from accountants.ledger import Reservation
 from accountants.statement import round_up
+from dpsgd.clipping.doubts import Doubts
 from dpsgd.clipping.engine import Clipper, check_physical_batch_size
 from dpsgd.clipping.forward import LossFn
 from dpsgd.clipping.guard import check_model
@@ -130,6 +131,7 @@ class Trainer:
                 f"some rows to be published whole; use a delta well below {1 / self._plan.units:.1g}",
                 stacklevel=2,
             )
+        self._doubts = Doubts()
         self._reservation: Reservation | None = None
         self._rng: SecureRandom
 
@@ -233,6 +235,7 @@ class Trainer:
             clipping=self._plan.clipping,
             rng=self._rng,
             physical_batch_size=self._physical_batch_size,
+            doubts=self._doubts,
         )
         rows = self._plan.sample(self._reader.size, self._rng)
         devices = clipper.devices

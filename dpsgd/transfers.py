@@ -48,7 +48,7 @@ def capturing() -> bool:
 
 
 def held(tensor: Tensor) -> Tensor:
-    """For a tensor from a cache, which a graph may outlive."""
+    """For a tensor that a graph may outlive, such as one from a cache."""
     if _capturing:
         _capturing[-1].held.append(tensor)
     return tensor

@@ -1,5 +1,6 @@
 """Capturing work as a CUDA graph, and noticing when the Python state behind it has changed."""
 
+import gc
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -24,20 +25,23 @@ class Graph:
 
     def __init__(self, work: Callable[[], None], device: torch.device, pool: "Graph | None") -> None:
         self._graph = torch.cuda.CUDAGraph()
+        self._pool: Any = pool._pool if pool else torch.cuda.graph_pool_handle()
+        torch.clear_autocast_cache()  # Or the graph would read casts that it does not make.
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # A graph's memory is its own.
         with (
+            _without_collection(),
             torch.cuda.device(device),
             deferred(device) as self._constants,
             torch.cuda.stream(_stream(device)),
         ):
             # Other threads, such as a data loader's, may go on using the GPU.
-            self._graph.capture_begin(pool._graph.pool() if pool else None, capture_error_mode="thread_local")
+            self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 with _refusing_to_wait():
                     work()
             except BaseException:
-                _abandon(self._graph)
+                self._abandon(device)
                 raise
             finally:
                 torch.clear_autocast_cache()
@@ -45,6 +49,19 @@ class Graph:
 
     def replay(self) -> None:
         self._graph.replay()
+
+    def _abandon(self, device: torch.device) -> None:
+        with warnings.catch_warnings(action="ignore"):  # That a graph is empty.
+            with suppress(RuntimeError):
+                return self._graph.capture_end()
+            # A broken capture leaves the allocator in its pool, and the generator stuck until another ends.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(device.index, self._pool)
+                torch._C._cuda_releasePool(device.index, self._pool)
+            with suppress(RuntimeError):
+                spare = torch.cuda.CUDAGraph()
+                spare.capture_begin(capture_error_mode="thread_local")
+                spare.capture_end()
 
 
 @cache
@@ -64,16 +81,16 @@ def _refusing_to_wait() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _abandon(graph: torch.cuda.CUDAGraph) -> None:
-    with warnings.catch_warnings(action="ignore"):  # That a graph is empty.
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            # A broken capture leaves the generator unusable until another has ended.
-            with suppress(RuntimeError):
-                spare = torch.cuda.CUDAGraph()
-                spare.capture_begin(capture_error_mode="thread_local")
-                spare.capture_end()
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph is not allowed in the middle of a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def host_draws() -> tuple[Any, ...]:
@@ -107,7 +124,8 @@ def _where(tensor: Tensor) -> Any:
     """A graph reads a GPU's tensor afresh, and has a host's value built in."""
     if tensor.layout != torch.strided:
         return None
-    return tensor.data_ptr(), tensor.shape, tensor.item() if tensor.is_cpu and tensor.numel() == 1 else None
+    value = tensor.item() if tensor.is_cpu and tensor.numel() == 1 else None
+    return tensor.data_ptr(), tensor.shape, value, len(tensor._backward_hooks or ())
 
 
 def _referred_to(loss_fn: Any) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from accountants import SecureRandom, checks
 from dpsgd.batches import Batch
+from dpsgd.clipping.doubts import Doubts
 from dpsgd.clipping.forward import LossFn, Problem
 from dpsgd.clipping.guard import Guard, check_model
 from dpsgd.clipping.loop import example_gradient
@@ -116,7 +117,9 @@ class Clipper:
         clipping: str,
         rng: SecureRandom,
         physical_batch_size: int | None = None,
+        doubts: Doubts | None = None,
     ) -> None:
+        """Without ``doubts``, the host always waits for a GPU's norms."""
         if not parameters:
             raise ValueError("model has no trainable parameter; call requires_grad_() on those to train")
         for name, parameter in parameters.items():
@@ -128,7 +131,7 @@ class Clipper:
         self._rng, self._physical_batch_size = rng, check_physical_batch_size(physical_batch_size)
         guard, self._learnt = Guard(model, loss_fn, parameters), _LEARNT.setdefault(model, Learnt())
         self._problem = Problem(model, loss_fn, parameters, guard, rng.secret(64), self._learnt.filled)
-        self._looped = False
+        self._doubts, self._waits = doubts, doubts is None or doubts.must_wait()
         self._refused: set[Hashable] = set()
         self._compared: set[Hashable] = set()
         self._weights = list(model.parameters())
@@ -150,6 +153,7 @@ class Clipper:
         torch.clear_autocast_cache()  # Around a whole run, it would hold the weights of the first step.
         while True:
             self._sum = self._zero_sum()
+            self._sum.waits = self._waits
             self._room: Room | None = None
             try:
                 norms = [self._add(batch) for batch in read()]
@@ -157,7 +161,9 @@ class Clipper:
             except _Halved:
                 del self._sum
             gc.collect()  # The failed pass's tensors are held in cycles through its traceback.
-        self._problem.guard.finish(wait=self._looped or not self._sum.queued)
+        self._problem.guard.finish(wait=self._waits or not self._sum.queued)
+        if self._doubts is not None and self._sum.queued:
+            self._doubts.note(self._sum.doubted)
         return self._sum, norms
 
     def _zero_sum(self) -> ClippedSum:
@@ -252,7 +258,7 @@ class Clipper:
                 raise
             return loop_reason(error)
         finally:
-            if self._sum.queued and not self._looped:
+            if self._sum.queued and not self._waits:
                 self._problem.guard.snapshot.rewind()
         return pieces
 
@@ -262,7 +268,7 @@ class Clipper:
         verdicts = self._learnt.verdicts.setdefault(signature, [])
         unsettled = set(verdicts) <= {Verdict.SAME_SO_FAR} and len(verdicts) < _MOST_COMPARISONS
         if unsettled and signature not in self._compared:
-            self._looped = True
+            self._waits = True
             try:
                 verdicts.append(compare_routes(self._problem, batch))
             except Diverged:
@@ -276,7 +282,7 @@ class Clipper:
             return self._sum.add_pieces(pieces, fast.batch_size, real)
 
     def _loop(self, batch: Batch, rows: Tensor, norms: Tensor, refusal: str | None) -> None:
-        self._looped = True
+        self._waits = True
         for row in rows.tolist():
             grads = example_gradient(self._problem, batch.select([row]))
             with full_precision(self._sum.device):

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from dpsgd.clipping.guard import Guard
 from dpsgd.errors import UnsafeModel
 from dpsgd.global_rngs import generators, seeded_python_rngs
-from dpsgd.transfers import capturing
+from dpsgd.transfers import capturing, held
 
 LossFn = Callable[[Any, Any], Tensor]
 
@@ -91,6 +93,10 @@ class Forward(TorchFunctionMode):
         if func == _SET_DATA and args[0] is args[1]:  # What a needless model.to(device) does.
             return None
         self.problem.guard.before(func, args, kwargs)
+        if capturing():  # The graph will read these by address, even after the model has let go of one.
+            for value in tree_leaves((args, kwargs)):
+                if isinstance(value, Tensor) and not is_batchedtensor(value):
+                    held(value.detach())
         if self._current_seeds() != self._seeds:  # At every call, as fork_rng would hide it by the end.
             raise UnsafeModel(_KNOWN_RANDOMNESS.format("calls torch.manual_seed"))
         if kwargs.get("generator") is not None:

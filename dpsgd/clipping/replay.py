@@ -2,7 +2,7 @@
 
 Privacy:
     Sampling and noise are outside the graph. Dropout in it draws from the GPU's generator as that stands
-    at each replay, reseeded in secret. Every sample goes through one graph of one size, whatever its own.
+    at each replay, reseeded in secret. A shape has one graph, whatever the size of the sample.
 """
 
 import math
@@ -59,7 +59,7 @@ class Graphs:
                 f"cuda_graphs is True, but {problem}; move the model to one CUDA device, in float32, "
                 "bfloat16 or float16, or leave cuda_graphs out"
             )
-        self.examples = math.ceil(batch_size + _SPREAD * math.sqrt(batch_size))
+        self.batch_size = batch_size
         self.replays: dict[Hashable, _Replay | None] = {}  # None for a shape that cannot be replayed.
         self.settled: set[Hashable] = set()  # Shapes whose last step had no need to compare the routes.
         self.sum: ClippedSum | None = None
@@ -101,11 +101,11 @@ class Replayer(Clipper):
         if not self._compared:
             self._graphs.settled |= self._eager
         # The result is noised in place and becomes .grad, where a later step's raw sum must never show.
-        return total.copy() if total is self._graphs.sum else total, norms
+        return total.drain() if total is self._graphs.sum else total, norms
 
     def _zero_sum(self) -> ClippedSum:
         if self._graphs.sum is not None:
-            self._graphs.sum.buffers[0].zero_()
+            self._graphs.sum.clear()  # A step may have failed halfway.
             return self._graphs.sum
         total = super()._zero_sum()
         self._graphs.sum = total if total.queued else None
@@ -114,14 +114,16 @@ class Replayer(Clipper):
     def _add_group(self, batch: Batch, group: Tensor, norms: Tensor) -> Iterable[list[Tensor]]:
         graphs, shapes = self._graphs, (self._setting, batch.example_shapes)
         key = batch.example_shapes, batch.nesting, batch.stacked
-        if key in graphs.settled and key not in graphs.replays and len(graphs.replays) < _MOST_GRAPHS:
-            most = self._most(shapes, graphs.examples)
+        new = key in graphs.settled and key not in graphs.replays and len(graphs.replays) < _MOST_GRAPHS
+        if new and not self._sum.waits:
+            # Far fewer than a sample are one shape of several, or one block of those that were read.
+            usual = graphs.batch_size if 2 * len(group) > graphs.batch_size else len(group)
+            examples = math.ceil(usual + _SPREAD * math.sqrt(usual))
+            most = self._most(shapes, examples)
             if most and most > 1 and self._sum.queued:
-                graphs.replays[key] = self._captured(
-                    batch.select(group), padded_size(graphs.examples, most), shapes
-                )
+                graphs.replays[key] = self._captured(batch.select(group), padded_size(examples, most), shapes)
         replay = graphs.replays.get(key)
-        if replay is None:
+        if replay is None or self._sum.waits:
             self._eager.add(key)
             return super()._add_group(batch, group, norms)
         for rows in group.split(len(replay.inputs[0])):

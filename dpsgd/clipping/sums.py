@@ -10,7 +10,7 @@ from torch import Tensor
 from accountants import checks
 from dpsgd import kernels
 from dpsgd.clipping.precision import working_dtype
-from dpsgd.clipping.records import Dense
+from dpsgd.clipping.records import Dense, tensors_of
 from dpsgd.clipping.tape import Piece
 from dpsgd.clipping.weights import Weight
 from dpsgd.kernels import reference
@@ -22,8 +22,9 @@ STYLES = ("flat", "per_layer", "automatic")
 _STABILITY = 0.01  # Automatic clipping's gamma, from Bu et al. 2023.
 
 # An example whose rounding allowance is above this share of its squared norm has its gradient formed
-# directly. Below it, and always on a GPU, the allowance is added to the norm, which then errs upward.
+# directly. Below it, the allowance is added to the norm, which then errs upward by at most half of it.
 _MOST_ALLOWANCE = 0.01
+_MOST_HALF_ALLOWANCE = 0.1  # For 16-bit products, where a long sequence passes the other without cancelling.
 _ALIGNMENT = 64
 _BUFFER_VALUES = 1 << 22  # A larger block would be mapped afresh, and faulted in, at every step.
 
@@ -63,8 +64,10 @@ class ClippedSum:
         self.device = self.buffers[0].device
         wide = any(total.dtype == torch.float64 for total in self.buffers)
         self.dtype = torch.float64 if wide else torch.float32
-        # Whether the sum is on one GPU, and is taken without the host ever waiting to see a value.
+        # Whether the sum is on one GPU, where it can be taken without the host seeing a value.
         self.queued = len(self.buffers) == 1 and kernels.runs_on(self.buffers[0])
+        # If so, see dpsgd.clipping.doubts.
+        self.waits, self.doubted = True, torch.zeros((), dtype=torch.bool, device=self.device)
 
     def add_pieces(self, pieces: list[Piece], size: int, real: Tensor | int) -> Tensor:
         """Add ``size`` examples, and return their norms. ``pieces`` is emptied, to free each when done.
@@ -75,17 +78,27 @@ class ClippedSum:
         upper = squared + allowance
         norms = torch.where(squared <= 0, 0.0, upper).sum(0).sqrt_()
         factors = self._factors(upper.abs().sqrt_())
+        negligible = (1e-6 * min(self._bound, 1.0)) ** 2
         if self.queued:
-            counted = (upper.abs_() < math.inf).all(0) & (torch.arange(size, device=self.device) < real)
-            factors = torch.where(counted, factors, 0.0)
+            half = any(
+                tensors_of(p.record)[-1].itemsize == 2 for p in pieces if p.norms and p.norms[1] is not None
+            )
+            doubtful = allowance > squared.mul(_MOST_HALF_ALLOWANCE if half else _MOST_ALLOWANCE).add_(
+                negligible
+            )
+            if not self._automatic:
+                doubtful &= upper > self._bound**2
+            present = torch.arange(size, device=self.device) < real
+            factors = torch.where((upper.abs() < math.inf).all(0) & present, factors, 0.0)
+            suspects = doubtful.any(0) & present
+            self.doubted |= suspects.any()
         else:
-            negligible = (1e-6 * min(self._bound, 1.0)) ** 2
-            trusted = (upper < math.inf) & (allowance <= squared.mul(_MOST_ALLOWANCE).add_(negligible))
-            for i in [] if trusted.all() else (~trusted.all(0)).nonzero()[:, 0].tolist():
-                grads = [
-                    (w, record.dense(self._total(w).shape, slice(i, i + 1))[0]) for w, record, _ in pieces
-                ]
-                factors[:, i], norms[i] = 0, self.add_example(grads)
+            suspects = ~(
+                (upper < math.inf) & (allowance <= squared.mul(_MOST_ALLOWANCE).add_(negligible))
+            ).all(0)
+        for i in suspects.nonzero()[:, 0].tolist() if self.waits or not self.queued else ():
+            grads = [(w, record.dense(self._total(w).shape, slice(i, i + 1))[0]) for w, record, _ in pieces]
+            factors[:, i], norms[i] = 0, self.add_example(grads)
 
         by_group, terms = factors.unbind(), []
         while pieces:
@@ -101,10 +114,15 @@ class ClippedSum:
             kernels.add_weighted_(terms, factors)
         return norms
 
-    def copy(self) -> "ClippedSum":
-        """Of a sum that is ``queued``."""
+    def clear(self) -> None:
+        for tensor in (*self.buffers, self.doubted):
+            tensor.zero_()
+
+    def drain(self) -> "ClippedSum":
+        """A copy of a sum that is ``queued``. This one is left at zero."""
         twin = copy.copy(self)
         twin.buffers = [whole := self.buffers[0].clone()]
+        self.clear()
         twin.totals = {
             name: whole.as_strided(t.shape, t.stride(), t.storage_offset()) for name, t in self.totals.items()
         }

@@ -68,7 +68,7 @@ def loss_fn(model, batch):
     return F.cross_entropy(model(*batch).flatten(0, 1), batch[0].flatten())
 
 
-def trainer(model, dataset, **options):
+def trainer(model, dataset, loss_fn=loss_fn, **options):
     settings = dict(noise_multiplier=1.0, delta=1e-5, steps=50, batch_size=70, max_grad_norm=1.0, seed=0)
     return Trainer(model, torch.optim.SGD(model.parameters(), lr=0.1), dataset, loss_fn, **settings | options)
 
@@ -130,15 +130,17 @@ def test_a_write_that_torch_does_not_see_is_refused_or_undone():
             m.count.data.add_(m.sneaky)
         return m.map(x)
 
-    for first, outcome in (1, pytest.raises(UnsafeModel, match="count")), (0, no_waiting()):
-        model = Net(run, map=nn.Linear(3, 3), sneaky=first)
+    for sneaky in (1, 0):
+        model = Net(run, map=nn.Linear(3, 3), sneaky=sneaky)
         model.register_buffer("count", torch.zeros(2))
-        x = torch.randn(9, 3, device="cuda")
-        for _ in range(0 if first else 2):
-            flat_sum(model.cuda(), call, (x,), 1.0)
-        model.cuda().sneaky = 1
-        with outcome:
-            flat_sum(model, call, (x,), 1.0)
+        ours = trainer(model.cuda(), TensorDataset(torch.randn(99, 3)), call)
+        if sneaky:
+            with pytest.raises(UnsafeModel, match="count"):
+                ours.step()
+        else:
+            for step in range(6):
+                model.sneaky = int(step > 3)
+                ours.step()
         assert model.count.tolist() == [0, 0]
 
 

@@ -139,6 +139,70 @@ def test_a_change_between_steps_is_followed(change, replays):
     assert len(set(replays)) == (1 if change == "buffer" else 2)
 
 
+def test_no_raw_sum_is_kept_and_a_late_gradient_hook_is_heard(replays):
+    run = trainer(mlp(), torch.randn(60, 5))
+    for _ in range(5):
+        run.step()
+    assert replays
+    assert not run._graphs.sum.buffers[0].any()
+    run.model[0].weight.register_hook(torch.zeros_like)
+    with pytest.warns(SlowPathWarning, match="gradient hook"):
+        run.step()
+    assert not run.model[0].weight.grad.any()
+
+
+@pytest.mark.gpu
+def test_a_graph_owns_what_it_reads(replays):
+    """Neither a cast that autocast had cached, nor a tensor that the user has since dropped."""
+    model, deep = mlp().to(DEVICE), [[[torch.full((2,), 3.0, device=DEVICE)]]]
+    optimizer = torch.optim.SGD(model[2].parameters(), lr=0)
+    settings = dict(noise_multiplier=0.0, delta=1e-9, steps=9, batch_size=20, max_grad_norm=99.0)
+    run = Trainer(
+        model,
+        optimizer,
+        torch.randn(20, 5),
+        lambda m, x: (m(x) * deep[0][0][0]).sin(),
+        cuda_graphs=True,
+        **settings,
+    )
+    with torch.autocast("cuda", torch.bfloat16):
+        for _ in range(5):
+            run.step()
+        expected, deep[0][0][0] = model[2].weight.grad, None
+        litter = [torch.full((64,), torch.nan, device=DEVICE) for _ in range(9000)]
+        run.step()
+    assert litter
+    assert replays
+    torch.testing.assert_close(model[2].weight.grad, expected)
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("start", [0, 6])
+def test_examples_that_cancel_are_clipped_as_in_the_loop(start, cuda_graphs):
+    """One row can decide the route, so the routes must agree on all the others."""
+    model, x = Net(lambda m, x: m.map(x), map=nn.Linear(90, 90, bias=False)), torch.randn(20, 2, 90)
+    model.register_buffer("gap", torch.ones(()))
+
+    def loss_fn(model, x):
+        out = model(torch.stack([x[:, 0], x[:, 0] + model.gap * x[:, 1]], 1))
+        return (out[:, 0] - out[:, 1]).sum()
+
+    options = dict(lr=0, max_grad_norm=1e-4, cuda_graphs=cuda_graphs)
+    fast, loop = (
+        trainer(copy.deepcopy(model), x, loss_fn, physical_batch_size=n, **options) for n in (None, 1)
+    )
+    apart = []
+    for step in range(12):
+        for run in fast, loop:
+            run.model.gap.fill_(0.003 if step >= start else 1)
+            run.step()
+        ours, truth = fast.model.map.weight.grad, loop.model.map.weight.grad
+        assert ours.norm() <= 1.001 * truth.norm()
+        apart.append(bool((ours - truth).norm() > 1e-3 * truth.norm()))
+    # Where they first appear in the middle of a run, the news takes two steps to reach the host.
+    assert [step for step in range(12) if apart[step]] == ([6, 7] if start else [])
+
+
 def test_a_value_that_never_settles_is_said_once(replays):
     model = Net(lambda m, x: m.net(x) * m.gain, net=mlp(), gain=1.0)
     with pytest.warns(SlowPathWarning, match="changes at every step") as caught:
