@@ -106,7 +106,7 @@ class Training:
     cooldown: float = _key(_number("from 0 to 1", lambda x: 0 <= x <= 1), 0.0)
     physical_batch_size: int | None = _key(_integer(1), None)
     device: str = _key(_device, "auto")
-    cuda_graphs: bool = _key(_switch, False)
+    cuda_graphs: bool | None = _key(_switch, None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -106,7 +106,7 @@ def _make_trainer(config: Config, model: nn.Module, dataset: TensorDataset) -> d
             epochs=training.epochs,
             batch_size=training.batch_size,
             physical_batch_size=training.physical_batch_size,
-            cuda_graphs=training.cuda_graphs,
+            cuda_graphs=next(model.parameters()).is_cuda and training.cuda_graphs is not False,
             seed=config.seed,
         )
     except ValueError as error:  # The schema has passed each value, so this is a budget that cannot be met.

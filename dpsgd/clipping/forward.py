@@ -66,7 +66,7 @@ class Forward(TorchFunctionMode):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         self.problem = problem
-        # A GPU's generator cannot be read in a capture. The pass has then been run eagerly just before.
+        # A GPU's generator says nothing in a capture. The pass has then been run eagerly just before.
         self.generators = generators(() if capturing() else (p.device for p in problem.parameters.values()))
         self._seeds = self._current_seeds()
 

@@ -162,3 +162,9 @@ def test_text_stays_text_in_the_page(run, tmp_path):
     result["settings"]["data.name"] = result["privacy"]["charges"][0] = "<script>"
     report.write_report(result, tmp_path)
     assert (tmp_path / "report.html").read_text().count("&lt;script&gt;") == 2
+
+
+@pytest.mark.gpu
+def test_digits_on_the_gpu(run, tmp_path):
+    assert run("train", "digits", "training.device=cuda", "--out", tmp_path / "out")[0] == 0
+    assert read_report(tmp_path / "out")["metrics"]["test_accuracy"] > 0.85
