@@ -5,23 +5,51 @@
 0.95
 """
 
-from accountants.calibration import calibrate
-from accountants.events import Event, Gaussian, Laplace, Poisson
+from accountants import mechanisms
+from accountants.attacks import in_plain_words, tradeoff, true_positive_rate
+from accountants.calibration import calibrate, calibrate_steps
+from accountants.events import (
+    ZCDP,
+    DiscreteGaussian,
+    DiscreteLaplace,
+    EpsilonDelta,
+    Event,
+    Gaussian,
+    Laplace,
+    Poisson,
+    RandomizedResponse,
+    Shuffled,
+    compose,
+)
 from accountants.ledger import BudgetExceeded, Ledger
-from accountants.methods import epsilon, epsilon_bounds
+from accountants.methods import METHODS, delta, epsilon, epsilon_bounds
 from accountants.randomness import SecureRandom
 from accountants.statement import Statement
 
 __all__ = [
+    "METHODS",
+    "ZCDP",
     "BudgetExceeded",
+    "DiscreteGaussian",
+    "DiscreteLaplace",
+    "EpsilonDelta",
     "Event",
     "Gaussian",
     "Laplace",
     "Ledger",
     "Poisson",
+    "RandomizedResponse",
     "SecureRandom",
+    "Shuffled",
     "Statement",
     "calibrate",
+    "calibrate_steps",
+    "compose",
+    "delta",
     "epsilon",
     "epsilon_bounds",
+    "in_plain_words",
+    "mechanisms",
+    "tradeoff",
+    "true_positive_rate",
 ]

@@ -1,12 +1,15 @@
-"""From a budget to the noise that meets it."""
+"""From a budget to the noise, or the number of steps, that meets it."""
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 from accountants import checks, methods
 from accountants.events import Event
+from accountants.search import crossing
 
 _LEAST, _MOST = math.log(1e-3), math.log(1e9)
+_MOST_STEPS = 10**15
 _AIM, _NEAR_ENOUGH = 0.998, 0.995  # As shares of the target.
 
 
@@ -54,3 +57,38 @@ def calibrate(
             "and check that more noise makes the event cheaper"
         )
     return math.exp(enough)
+
+
+def calibrate_steps(
+    step: Event | Callable[[int], Event], *, epsilon: float, delta: float, method: str = "pld"
+) -> int:
+    """The most repeats of ``step`` that cost at most ``epsilon``, which may be 0, and at most 10^15.
+
+    ``step`` may instead be a function from the number of steps to the whole event.
+
+    >>> from accountants import Laplace
+    >>> calibrate_steps(Laplace(4.0), epsilon=1.0, delta=0)
+    4
+    """
+    target = checks.positive("epsilon", epsilon)
+    if not (isinstance(step, Event) or callable(step)):
+        raise TypeError(f"step is {step!r}; pass an event, such as Poisson(0.01, Gaussian(1.0))")
+
+    def excess(steps: float) -> float:
+        whole = step * int(steps) if isinstance(step, Event) else step(int(steps))
+        return methods.epsilon(whole, delta=delta, method=method) - target
+
+    if excess(0) > 0:
+        raise ValueError(f"epsilon is {epsilon!r}, which is passed even with no steps; raise it")
+    safe, unsafe = 0, 1
+    while excess(unsafe) <= 0:
+        if unsafe == _MOST_STEPS:
+            return unsafe
+        safe, unsafe = unsafe, min(8 * unsafe, _MOST_STEPS)
+    steps = int(crossing(excess, safe, unsafe, tolerance=max(0.5, 1e-6 * safe)))
+    return steps + 1 if excess(steps + 1) <= 0 else steps
+
+
+def steps_in(epochs: float, *, units: int, batch_size: int) -> int:
+    """Rounded up, and in decimal, so that 0.1 epochs of ten batches is one step and not two."""
+    return math.ceil(Fraction(repr(epochs)) * units / batch_size)

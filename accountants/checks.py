@@ -3,6 +3,9 @@
 import math
 from collections.abc import Callable
 from numbers import Integral, Real
+from typing import TypeVar
+
+_T = TypeVar("_T")
 
 
 def number(name: str, value: object, allowed: str, accepts: Callable[[float], bool]) -> float:
@@ -10,9 +13,12 @@ def number(name: str, value: object, allowed: str, accepts: Callable[[float], bo
     message = f"{name} is {value!r}; it must be {allowed}"
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(message)
-    if not accepts(float(value)):
-        raise ValueError(message)
-    return float(value)
+    try:
+        if accepts(float(value)):
+            return float(value)
+    except OverflowError:
+        pass
+    raise ValueError(message)
 
 
 def positive(name: str, value: object) -> float:
@@ -31,10 +37,25 @@ def delta(value: object) -> float:
     return number("delta", value, "at least 0 and below 1, such as 1e-5", lambda x: 0 <= x < 1)
 
 
-def whole(name: str, value: object, *, least: int) -> int:
+def whole(name: str, value: object, *, least: int, most: float = math.inf) -> int:
     message = f"{name} is {value!r}; it must be an integer, {least} or more"
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(message)
     if int(value) < least:
         raise ValueError(message)
+    if int(value) > most:
+        raise ValueError(f"{name} is {value!r}; it must be at most {most:g}")
     return int(value)
+
+
+def one_of(name: str, value: object, options: tuple[_T, ...]) -> _T:
+    for option in options:
+        if type(value) is type(option) and value == option:
+            return option
+    raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, options))}")
+
+
+def exactly_one(**pair: object) -> None:
+    (first, a), (second, b) = pair.items()
+    if (a is None) == (b is None):
+        raise ValueError(f"{first} is {a!r} and {second} is {b!r}; give exactly one of them")

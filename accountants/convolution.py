@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft
+from numpy import fft
 
 from accountants.losses import Floats
 
@@ -57,7 +57,7 @@ class Convolution:
     def __init__(self, window: Window, spacing: float, *, extra_tilt: float = 0.0) -> None:
         self._window, self._spacing, self._tilt = window, spacing, window.tilt + extra_tilt
         self._first = math.floor(window.low / spacing) - 2
-        self._size = fft.next_fast_len(int((window.high - window.low) / spacing) + 8, real=True)
+        self._size = _fast_size(int((window.high - window.low) / spacing) + 8)
         self._live = np.arange(self._size // 2 + 1)
         self._log_modulus, self._phase = np.zeros(len(self._live)), np.zeros(len(self._live))
         self._log_scale = self._log_high = self._log_low = 0.0
@@ -99,6 +99,10 @@ class Convolution:
             above=math.exp(min(self._log_high - self._window.high_slope * losses[-1], 0)),
             below=math.exp(min(self._log_low + self._window.low_slope * losses[0], 0)),
         )
+
+
+def _fast_size(least: int) -> int:
+    return min(odd << (-(-least // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15, 25, 27, 45, 75))
 
 
 def log_sum(values: Floats) -> float:

@@ -1,10 +1,18 @@
 """A budget, and the record of what has been drawn from it."""
 
 import math
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Self
 
-from accountants import checks, methods
-from accountants.events import Composed, Event, tally
-from accountants.statement import round_up
+from accountants import checks, methods, storage
+from accountants.events import ADD_OR_REMOVE, Composed, Event, RandomizedResponse, neighbours, tally, walk
+from accountants.filters import Filter
+from accountants.statement import Statement, round_up
+from accountants.storage import Charge, Record, Terms
 
 
 class BudgetExceeded(RuntimeError):
@@ -14,8 +22,9 @@ class BudgetExceeded(RuntimeError):
 class Reservation:
     """Budget set aside for ``steps`` repeats of ``event``. :meth:`Ledger.reserve` makes one."""
 
-    def __init__(self, event: Event, steps: int) -> None:
-        self._event, self._steps, self._taken = event, steps, 0
+    def __init__(self, charge: Charge, position: int) -> None:
+        self._charge, self._taken = charge, 0
+        self.position = position  # Among the ledger's charges.
 
     @property
     def taken(self) -> int:
@@ -23,16 +32,16 @@ class Reservation:
 
     @property
     def planned(self) -> Event:
-        return self._event * self._steps if self._steps > 1 else self._event
+        return self._charge.planned
 
     @property
     def spent(self) -> Event:
-        return self._event * self._taken
+        return self._charge.event * self._taken
 
     def require_step(self) -> None:
-        if self._taken >= self._steps:
+        if self._taken >= self._charge.steps:
             raise BudgetExceeded(
-                f"all {self._steps} planned steps have been taken; further steps need a new plan, "
+                f"all {self._charge.steps} planned steps have been taken; further steps need a new plan, "
                 "charged to the same ledger"
             )
 
@@ -45,11 +54,17 @@ class Reservation:
 class Ledger:
     """Charges against one data set, which together stay within (``epsilon``, ``delta``).
 
-    ``epsilon=math.inf`` keeps the record and sets no limit.
+    Args:
+        epsilon: ``math.inf`` keeps the record and sets no limit.
+        path: A file that several programs may draw on at once. It is made if it is missing, and otherwise
+            must have been made with the same terms.
+        arithmetic: ``"planned"``, the default in memory, or ``"adaptive"``, the default for a new file.
+        neighbours: ``"zero out"`` for a ledger of :class:`Shuffled` events, which no other ledger takes.
 
     Privacy:
-        Charges are composed by PLD. That is valid while the size of a charge does not depend on earlier
-        answers; what is asked may depend on them freely.
+        A planned ledger composes by PLD, which is valid while the size of a charge does not depend on earlier
+        answers; what is asked may depend on them freely. An adaptive one is a privacy filter, under which
+        sizes may depend on them too. It admits less, and its guarantee is the whole budget.
 
     >>> from accountants import Gaussian
     >>> ledger = Ledger(epsilon=3.0, delta=1e-5)
@@ -58,63 +73,175 @@ class Ledger:
     1.99
     """
 
-    def __init__(self, *, epsilon: float, delta: float) -> None:
-        self._budget = checks.number("epsilon", epsilon, "a number above 0", lambda x: x > 0)
-        self._delta = checks.delta(delta)
-        self._reservations: list[Reservation] = []
-        self._seeded = False
+    def __init__(
+        self,
+        *,
+        epsilon: float,
+        delta: float,
+        path: str | os.PathLike[str] | None = None,
+        arithmetic: str | None = None,
+        neighbours: str = ADD_OR_REMOVE,
+    ) -> None:
+        default = "planned" if path is None or epsilon == math.inf else "adaptive"
+        terms = Terms(
+            epsilon=epsilon,
+            delta=delta,
+            arithmetic=default if arithmetic is None else arithmetic,
+            neighbours=neighbours,
+        )
+        self._record, self._path = Record(terms), None if path is None else _resolved(path)
+        self._own: dict[int, Reservation] = {}
+        self._lock = threading.RLock()
+        if self._path is None:
+            return
+        if not self._path.exists():
+            with storage.locked(self._path):
+                if not self._path.exists():
+                    storage.write(self._path, self._record)
+        self._record = storage.read(self._path)
+        for name, stored in vars(self._record.terms).items():
+            if getattr(terms, name) != stored and (name != "arithmetic" or arithmetic is not None):
+                raise ValueError(
+                    f"{name} is {getattr(terms, name)!r}, but ledger {self._path} was made with {stored!r}, "
+                    "which cannot change; use Ledger.open(path)"
+                )
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        """An existing ledger file, on its own terms."""
+        return cls(path=path, **vars(storage.read(_resolved(path)).terms))
 
     @property
     def budget(self) -> float:
-        return self._budget
+        return self._record.terms.epsilon
 
     @property
     def delta(self) -> float:
-        return self._delta
+        return self._record.terms.delta
+
+    @property
+    def arithmetic(self) -> str:
+        return self._record.terms.arithmetic
 
     @property
     def charges(self) -> tuple[Event, ...]:
         """Every charge in order, with a plan counted in full."""
-        return tuple(reservation.planned for reservation in self._reservations)
+        return _planned(self._current())
 
     @property
     def seeded(self) -> bool:
-        """Whether any plan drew its randomness from a seed."""
-        return self._seeded
+        """Whether any charge drew its randomness from a seed."""
+        return any(charge.seeded for charge in self._current().charges)
 
     def epsilon(self) -> float:
-        """An upper bound on what has been spent so far."""
-        spent = Composed(tuple(reservation.spent for reservation in self._reservations))
+        """What has been spent so far. Another program's plan counts in full."""
+        record = self._current()
+        planned = _planned(record)
+        spent = [self._own[i].spent if i in self._own else event for i, event in enumerate(planned)]
         # Each bound has its own slack, and a part of the plan never costs more than the whole.
-        return min(methods.epsilon(spent, delta=self._delta), self.planned_epsilon())
+        return min(_reading(record, spent), _reading(record, planned))
 
     def planned_epsilon(self) -> float:
-        """An upper bound that counts every plan in full, however early it stopped. Publish this one."""
-        return methods.epsilon(Composed(self.charges), delta=self._delta)
+        """The figure to publish: every plan in full however early it stopped, or an adaptive ledger's budget."""
+        record = self._current()
+        return self.budget if record.filter else _reading(record, _planned(record))
+
+    def statement(self, *, units: int | None = None) -> Statement:
+        """The guarantee for everything on the ledger. ``units`` is their number, if that was made public."""
+        charges = self.charges
+        return Statement(
+            epsilon=self.planned_epsilon(),
+            delta=self.delta,
+            units=None if units is None else checks.whole("units", units, least=1),
+            charges=tuple(map(repr, charges)),
+            seeded=self.seeded,
+            neighbours=self._record.terms.neighbours,
+            adaptive=self.arithmetic == "adaptive",
+            responses=any(isinstance(part, RandomizedResponse) for part in walk(Composed(charges))),
+        )
 
     def check(self, event: Event) -> None:
         """Raise :class:`BudgetExceeded` unless ``event`` fits beside all that is spent or reserved."""
-        tally(event)
-        if self._budget == math.inf:
-            return
-        total = methods.epsilon(Composed((*self.charges, event)), delta=self._delta)
-        if not total <= self._budget:
-            raise BudgetExceeded(
-                f"this charge would bring epsilon from {round_up(self.planned_epsilon())} to "
-                f"{round_up(total)}, past the budget of {self._budget:g} at delta {self._delta:g}; "
-                "use more noise or fewer steps"
-            )
+        self._with(Charge(event, 1, seeded=False))
 
-    def spend(self, event: Event) -> None:
+    def spend(self, event: Event, *, seeded: bool = False) -> None:
         """Charge ``event``, or raise :class:`BudgetExceeded` and record nothing."""
-        self.reserve(event, steps=1).spend()
+        self.reserve(event, steps=1, seeded=seeded).spend()
 
     def reserve(self, event: Event, *, steps: int, seeded: bool = False) -> Reservation:
         """Set aside ``event * steps`` for good, to be spent a step at a time."""
-        self.check(event * checks.whole("steps", steps, least=1))
-        self._reservations.append(Reservation(event, steps))
-        self._seeded |= seeded
-        return self._reservations[-1]
+        charge = Charge(event, checks.whole("steps", steps, least=1), bool(seeded))
+        with self._lock, nullcontext() if self._path is None else storage.locked(self._path):
+            record = self._with(charge)
+            if self._path is not None:
+                storage.write(self._path, record)
+            self._record, position = record, len(record.charges) - 1
+            self._own[position] = Reservation(charge, position)
+            return self._own[position]
+
+    def _current(self) -> Record:
+        with self._lock:
+            if self._path is not None:
+                record, known = storage.read(self._path), self._record
+                if record.terms != known.terms or len(record.charges) < len(known.charges):
+                    raise ValueError(f"ledger {self._path} was replaced, and has lost charges; restore it")
+                self._record = record
+            return self._record
+
+    def _with(self, charge: Charge) -> Record:
+        """The record with ``charge`` added, if it fits."""
+        before, terms = self._current(), self._record.terms
+        tally(charge.event), tally(charge.planned)
+        if (kind := neighbours(charge.event)) not in (None, terms.neighbours):
+            raise ValueError(
+                f"event has {kind!r} neighbours and this ledger has {terms.neighbours!r}, and no epsilon covers "
+                f"both; charge it to a Ledger(..., neighbours={kind!r})"
+            )
+        after = before._replace(charges=(*before.charges, charge))
+        if terms.arithmetic == "adaptive" and not before.filter:
+            after = after._replace(
+                filter=Filter.after(charge.planned, epsilon=terms.epsilon, delta=terms.delta)
+            )
+        if terms.epsilon < math.inf and not (total := _reading(after, _planned(after))) <= terms.epsilon:
+            raise BudgetExceeded(
+                f"this charge would bring epsilon from {round_up(_reading(before, _planned(before)))} to "
+                f"{round_up(total)}, past the budget of {terms.epsilon:g} at delta {terms.delta:g}; "
+                "use more noise or fewer steps"
+                + (
+                    ", or less delta (an adaptive ledger counts more cautiously than PLD)"
+                    if before.filter
+                    else ""
+                )
+            )
+        return after
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def __repr__(self) -> str:
-        return f"<Ledger: epsilon {round_up(self.epsilon())} of {self._budget:g} at delta {self._delta:g}>"
+        return f"<Ledger: epsilon {round_up(self.epsilon())} of {self.budget:g} at delta {self.delta:g}>"
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    """Through any link, so that every program takes the same lock."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is {path!r}; it must be the name of a file")
+    resolved = Path(path).expanduser().resolve()
+    if not resolved.parent.is_dir():
+        raise FileNotFoundError(
+            f"path is {path}, whose folder does not exist; make the folder, or check the name"
+        )
+    return resolved
+
+
+def _planned(record: Record) -> tuple[Event, ...]:
+    return tuple(charge.planned for charge in record.charges)
+
+
+def _reading(record: Record, charges: Sequence[Event]) -> float:
+    if record.filter is None:
+        return methods.epsilon(Composed(tuple(charges)), delta=record.terms.delta)
+    return record.filter.reading(charges, record.terms.delta)

@@ -11,11 +11,23 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from accountants.events import Gaussian, Query
+from accountants.events import (
+    ZCDP,
+    DiscreteGaussian,
+    DiscreteLaplace,
+    EpsilonDelta,
+    Gaussian,
+    Laplace,
+    Mechanism,
+    Noise,
+    Query,
+    RandomizedResponse,
+)
 
 Floats = NDArray[np.float64]
 
 _NODES = 96
+_LEAST_NOISE = 1e-150  # Its square is still a float.
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,7 @@ class _LaplaceLoss:
         return self.epsilon
 
     def log_weights(self, losses: Floats) -> Floats:
-        middles = (losses[1:] + losses[:-1]) / 2
-        return self.log_masses(np.concatenate([[-np.inf], middles, [np.inf]]))[1]
+        return self.log_masses(_around(losses))[1]
 
     def log_masses(self, edges: Floats) -> tuple[Floats, Floats]:
         # Both tails are in logs: P(loss <= edge) and Q(loss > edge).
@@ -54,6 +65,57 @@ class _LaplaceLoss:
         p_below = np.select([under, over], [-np.inf, 0.0], (edges - self.epsilon) / 2 - math.log(2))
         q_above = np.select([under, over], [0.0, -np.inf], -(edges + self.epsilon) / 2 - math.log(2))
         return _log_difference(p_below[1:], p_below[:-1]), _log_difference(q_above[:-1], q_above[1:])
+
+
+@dataclass(frozen=True)
+class _AtomicLoss:
+    """Rising losses, and their log probabilities under P."""
+
+    losses: Floats
+    log_p: Floats
+
+    def limit(self, tail: float) -> float:
+        return float(max(-self.losses[0], self.losses[-1]))
+
+    def log_weights(self, losses: Floats) -> Floats:
+        return self.log_masses(_around(losses))[1]
+
+    def log_masses(self, edges: Floats) -> tuple[Floats, Floats]:
+        cells = np.clip(np.searchsorted(edges, self.losses) - 1, 0, len(edges) - 2)
+        used, starts = np.unique(cells, return_index=True)
+        masses = np.full((2, len(edges) - 1), -np.inf)
+        masses[:, used] = np.logaddexp.reduceat([self.log_p, self.log_p - self.losses], starts, axis=1)
+        return masses[0], masses[1]
+
+
+def _base_loss(noise: Mechanism, tail: float) -> _GaussianLoss | _LaplaceLoss | _AtomicLoss:
+    match noise:
+        case Gaussian(multiplier):
+            return _GaussianLoss(1 / multiplier)
+        case Laplace(multiplier):
+            return _LaplaceLoss(1 / multiplier)
+        case EpsilonDelta(epsilon) | RandomizedResponse(epsilon):
+            others = noise.answers - 2 if isinstance(noise, RandomizedResponse) else 0
+            losses, weights = (
+                np.array([-epsilon, 0, epsilon]),
+                np.array([-epsilon, np.log(float(others)) - epsilon, 0]),
+            )
+        case DiscreteLaplace(multiplier, shift):
+            # P is centred on the shift. The two ends hold the whole of each tail.
+            scale, k = multiplier * shift, np.arange(shift + 1.0)
+            losses, weights = (2 * k - shift) / scale, (k - shift) / scale
+            weights[[0, -1]] -= np.log(-np.expm1(-1 / scale))
+        case DiscreteGaussian(multiplier, shift):
+            # Far enough that what is left out is nothing beside the tail, even after normalising.
+            sigma = multiplier * shift
+            reach = math.ceil(sigma * math.sqrt(2 * (40 - math.log(tail))))
+            k = np.arange(-reach, shift + reach + 1.0)
+            losses, weights = shift * (2 * k - shift) / (2 * sigma**2), -((k - shift) ** 2) / (2 * sigma**2)
+            kept = np.abs(losses) <= (0.5 / multiplier + math.sqrt(2 * (2 - math.log(tail)))) / multiplier
+            return _AtomicLoss(losses[kept], (weights - np.logaddexp.reduce(weights))[kept])
+        case _:
+            raise TypeError(f"{noise!r} has no single loss distribution")
+    return _AtomicLoss(losses, weights - np.logaddexp.reduce(weights))
 
 
 @dataclass(frozen=True)
@@ -71,9 +133,7 @@ class Loss:
     """The loss of ``query``, leaving out at most ``tail`` of the mass of P and of Q on each side."""
 
     def __init__(self, query: Query, *, tail: float) -> None:
-        strength = 1 / query.noise.noise_multiplier
-        self._base = _GaussianLoss(strength) if isinstance(query.noise, Gaussian) else _LaplaceLoss(strength)
-        self._rate = query.sample_rate
+        self._base, self._rate = _base_loss(query.noise, tail), query.sample_rate
         self._limit = self._base.limit(tail)
         self.low, self.high = map(float, self._sampled(np.array([-self._limit, self._limit])))
 
@@ -118,11 +178,37 @@ def sampled_loss(loss: Floats, sample_rate: float) -> Floats:
     return np.where(loss < 1, near, np.logaddexp(math.log1p(-sample_rate), math.log(sample_rate) + loss))
 
 
+def amplified(epsilon: float, sample_rate: float) -> float:
+    return float(sampled_loss(np.array(epsilon), sample_rate))
+
+
+def reveals(query: Query) -> bool:
+    return isinstance(query.noise, Noise) and query.noise.noise_multiplier < _LEAST_NOISE
+
+
 def pure_epsilon(query: Query) -> float:
     """The query's epsilon at delta = 0."""
-    if isinstance(query.noise, Gaussian):
-        return math.inf
-    return float(sampled_loss(np.array(1 / query.noise.noise_multiplier), query.sample_rate))
+    match query.noise:
+        case Laplace(multiplier) | DiscreteLaplace(multiplier) if multiplier > 0:
+            return amplified(1 / multiplier, query.sample_rate)
+        case EpsilonDelta(epsilon, 0) | RandomizedResponse(epsilon):
+            return amplified(epsilon, query.sample_rate)
+    return math.inf
+
+
+def own_delta(query: Query) -> float:
+    return query.noise.delta * query.sample_rate if isinstance(query.noise, EpsilonDelta) else 0.0
+
+
+def own_rho(noise: Mechanism) -> float | None:
+    """For a mechanism that has no epsilon of its own. The discrete Gaussian's is from Canonne et al. 2020."""
+    if isinstance(noise, Gaussian | DiscreteGaussian):
+        return max(0.5 / noise.noise_multiplier / noise.noise_multiplier, math.ulp(0))
+    return noise.rho if isinstance(noise, ZCDP) else None
+
+
+def _around(losses: Floats) -> Floats:
+    return np.concatenate([[-np.inf], (losses[1:] + losses[:-1]) / 2, [np.inf]])
 
 
 def _log_difference(larger: Floats, smaller: Floats) -> Floats:

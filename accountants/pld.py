@@ -11,30 +11,61 @@ The lattice is refined until the two agree. Both hold up to floating point.
 
 import math
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
 
+from accountants import exact, rdp, zcdp
 from accountants.convolution import Convolution, Tilted, Window
-from accountants.events import Gaussian, Query
-from accountants.losses import Floats, Loss
+from accountants.events import ZCDP, EpsilonDelta, Gaussian, Query
+from accountants.exact import best_test, log_tails
+from accountants.losses import Floats, Loss, pure_epsilon
 
-TOLERANCE = 2e-3  # The relative gap between the bounds at which refinement stops.
+
+class Effort(NamedTuple):
+    tolerance: float  # The relative gap between the bounds at which refinement stops.
+    cells: int  # The most on a lattice.
+
+
+USUAL = Effort(2e-3, 2**20)
+# For searches, which make many queries. Delta is some twenty times as sensitive as epsilon.
+QUICK, FINE = Effort(2e-3, 2**16), Effort(2e-4, 2**18)
 
 _TAIL_SHARE = 1e-5  # The share of delta that pays for cutting each query's tails.
-_MAX_CELLS = 2**20
+_MOST_QUERIES = 2048  # Distinct ones.
+_FULL_SIZED_QUERIES = 4  # More share the cells of this many.
 _MAX_TERMS = 10**11  # Beyond this, round-off multiplied by the count is no longer negligible.
 _TILTS = np.geomspace(1e-4, 1e7, 78)
 _LOG_OUTSIDE = -20.0  # The tilted mass that a window aims to leave out.
+_NEAR_RDP = 20  # Below this epsilon, RDP is several times the tolerance above the truth for Gaussian noise.
 
 _Terms = list[tuple[Loss, int]]
 
 
-def bounds(queries: Counter[Query], delta: float) -> tuple[float, float]:
-    """Bracket epsilon at ``delta`` > 0. Where the method cannot cope, the bracket is (0, inf)."""
+def bounds_or_fallback(queries: Counter[Query], delta: float, effort: Effort = USUAL) -> tuple[float, float]:
+    """Bracket epsilon, with another method's upper bound wherever that is better. No query has a delta."""
+    upper = math.fsum(count * pure_epsilon(query) for query, count in queries.items())
+    if delta == 0 or not queries:
+        return upper * (1 - 1e-12), upper
+    lower, tight = _bounds(queries, delta, effort)
+    upper = min(upper, tight)
+    gaussian = all(isinstance(query.noise, Gaussian) for query in queries)
+    if not (gaussian and upper * (1 - USUAL.tolerance) <= lower < _NEAR_RDP):
+        upper = min(
+            upper, rdp.upper_bound(queries, delta), zcdp.tight_epsilon(zcdp.total_rho(queries), delta)
+        )
+    return min(lower, upper), upper
+
+
+def _bounds(queries: Counter[Query], delta: float, effort: Effort) -> tuple[float, float]:
+    """Where the method cannot cope, the bracket is (0, inf)."""
     (noise, sample_rate), total = next(iter(queries)), queries.total()
     if total == 1 and sample_rate == 1 and isinstance(noise, Gaussian):
-        return _gaussian_bounds(1 / noise.noise_multiplier, delta)
+        return exact.gaussian_bounds(1 / noise.noise_multiplier, delta)
+    if len(queries) == 1 and sample_rate == 1 and isinstance(noise, EpsilonDelta):
+        return exact.repeated_bounds(noise.epsilon, total, delta)
+    if len(queries) > _MOST_QUERIES or any(isinstance(query.noise, ZCDP) for query in queries):
+        return 0.0, math.inf
     tail = delta * _TAIL_SHARE / (2 * total)
     if total > _MAX_TERMS or tail < 1e-300:
         return 0.0, math.inf
@@ -45,35 +76,18 @@ def bounds(queries: Counter[Query], delta: float) -> tuple[float, float]:
     span = max(removal.high - removal.low, addition.high - addition.low, *(x.high - x.low for x, _ in terms))
     if not 1e-12 < span < 1e9:
         return 0.0, math.inf
-    finest = span / _MAX_CELLS
+    finest = span / effort.cells * max(len(terms) / _FULL_SIZED_QUERIES, 1) ** 0.75
     # The lattice's error is second order: about total * spacing^2 * (1.4 tilt + 1) / 6.
-    spacing = min(math.sqrt(6 * TOLERANCE * guess / (total * (1.4 * removal.tilt + 1))), span / 512)
+    spacing = min(math.sqrt(6 * effort.tolerance * guess / (total * (1.4 * removal.tilt + 1))), span / 512)
 
     lower, upper = 0.0, math.inf
     for _ in range(5):
         low, high = _on_lattice(terms, delta, max(spacing, finest), removal, addition)
         lower, upper = max(lower, low), min(upper, high)
-        if upper - lower <= TOLERANCE * upper < math.inf or spacing <= finest:
+        if upper - lower <= effort.tolerance * upper < math.inf or spacing <= finest:
             break
-        spacing *= min(max(0.2, 0.85 * math.sqrt(TOLERANCE / (1 - lower / upper))), 0.7)
+        spacing *= min(max(0.2, 0.85 * math.sqrt(effort.tolerance / (1 - lower / upper))), 0.7)
     return lower, upper
-
-
-def _gaussian_bounds(mu: float, delta: float) -> tuple[float, float]:
-    """Solve the exact curve of Balle and Wang 2018, Theorem 8."""
-    if not 1e-5 < mu < 1e4:  # Outside this range its two terms cancel past the margin below.
-        return 0.0, math.inf
-
-    def excess(epsilon: float) -> float:
-        first = special.log_ndtr(mu / 2 - epsilon / mu)
-        second = epsilon + special.log_ndtr(-mu / 2 - epsilon / mu)
-        return float(first + np.log(-np.expm1(second - first))) - math.log(delta)
-
-    if excess(0.0) <= 0:
-        return 0.0, 0.0
-    root = optimize.brentq(excess, 0.0, mu * (mu / 2 + 1 + abs(special.ndtri(delta))), xtol=1e-16)
-    margin = 1e-9 * root + 1e-13
-    return max(root - margin, 0.0), root + margin
 
 
 def _plan(terms: _Terms, delta: float, *, removal: bool) -> tuple[float, Window]:
@@ -136,27 +150,17 @@ def _upper(total: Tilted, delta: float) -> float:
         return chernoff
     positive = total.losses > 0
     log_p = total.log_masses(side=1)[positive]
-    epsilon = _best_test(_log_tails(log_p), _log_tails(log_p - total.losses[positive]), delta)
+    epsilon = best_test(log_tails(log_p), log_tails(log_p - total.losses[positive]), delta)
     # Mass below the window is unknown, and is irrelevant only to an epsilon above it.
     return min(max(epsilon, float(total.losses[0])), chernoff)
 
 
 def _lower(power: Tilted, size: Tilted, delta: float) -> float:
     """Every error takes from the test's power or adds to its size."""
-    log_p = _log_tails(power.log_masses(side=-1))
+    log_p = log_tails(power.log_masses(side=-1))
     wrapped = power.log_stray(power.above + power.below)
     log_p = np.where(log_p > wrapped, log_p + np.log(-np.expm1(wrapped - log_p)), -np.inf)
-    log_q = np.logaddexp(_log_tails(size.log_masses(side=1)), size.log_stray(size.above)[-1])
+    log_q = np.logaddexp(log_tails(size.log_masses(side=1)), size.log_stray(size.above)[-1])
     # The outputs that were cut off count as "absent", so neither chance needs a correction for them.
-    epsilon = _best_test(log_p, log_q, delta)
+    epsilon = best_test(log_p, log_q, delta)
     return epsilon if math.isfinite(epsilon) else 0.0
-
-
-def _log_tails(log_masses: Floats) -> Floats:
-    return np.logaddexp.accumulate(log_masses[::-1])[::-1]
-
-
-def _best_test(log_p: Floats, log_q: Floats, delta: float) -> float:
-    useful = log_p > math.log(delta)
-    log_p, log_q = log_p[useful], log_q[useful]
-    return float(np.max(log_p + np.log(-np.expm1(math.log(delta) - log_p)) - log_q, initial=0.0))

@@ -29,6 +29,7 @@ class SecureRandom:
     """
 
     def __init__(self, *, seed: int | None = None, stream: str = "") -> None:
+        self.seeded = seed is not None
         if seed is None:
             self._rekey(os.urandom(32))
         else:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
+from accountants.events import ADD_OR_REMOVE
+
 _NOT_COVERED = (
     "Test data, and metrics computed on it.",
     "Tuning: settings chosen by looking at this data or at other runs on it.",
@@ -31,26 +33,39 @@ class Statement:
 
     epsilon: float
     delta: float
-    units: int
+    units: int | None
     charges: tuple[str, ...]
     seeded: bool
+    neighbours: str = ADD_OR_REMOVE
+    adaptive: bool = False
+    responses: bool = False  # Whether any charge is a randomized response.
 
     @property
     def guarantee(self) -> str:
         if self.epsilon == math.inf:
             return "There is no privacy guarantee: epsilon is infinite."
+        change = "adding or removing one row of the training data"
+        if self.neighbours != ADD_OR_REMOVE:
+            change = (
+                "replacing one row of the training data by a blank that adds nothing (zero-out neighbours)"
+            )
         return (
             f"The release is differentially private with epsilon {round_up(self.epsilon)} and delta "
-            f"{self.delta!r}, for adding or removing one row of the training data."
+            f"{self.delta!r}, for {change}."
         )
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        return (
-            f"The number of rows, {self.units}, is treated as public.",
-            "The unit is a row: a person who has several rows is protected less.",
-            *(["A seed was set. The guarantee holds only while the seed is secret."] if self.seeded else []),
-        )
+        assumed = {
+            f"The number of rows, {self.units}, is treated as public.": self.units is not None,
+            "The number of rows is treated as public.": self.units is None
+            and self.neighbours != ADD_OR_REMOVE,
+            "The unit is a row: a person who has several rows is protected less.": True,
+            "Randomized responses hide what each person answered, and not who answered.": self.responses,
+            "Epsilon is the ledger's whole budget, since charges could depend on earlier answers.": self.adaptive,
+            "A seed was set. The guarantee holds only while the seed is secret.": self.seeded,
+        }
+        return tuple(text for text, applies in assumed.items() if applies)
 
     @property
     def not_covered(self) -> tuple[str, ...]:
@@ -63,8 +78,8 @@ class Statement:
             "delta": self.delta,
             "unit": "row",
             "units": self.units,
-            "neighbours": "add or remove one unit",
-            "accountant": "pld",
+            "neighbours": f"{self.neighbours} one unit",
+            "accountant": "renyi filter" if self.adaptive else "pld",
             "seeded": self.seeded,
             "guarantee": self.guarantee,
             "charges": list(self.charges),

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 
 import torch
 from torch import Tensor
 
 from accountants import Event, Gaussian, Poisson, SecureRandom, calibrate, checks
+from accountants.calibration import steps_in
 from dpsgd.clipping.sums import check_clipping, check_max_grad_norm
 from dpsgd.noise import noised_mean_
 
@@ -50,11 +49,10 @@ class Plan:
         batch_size = checks.whole("batch_size", batch_size, least=1)
         if batch_size > units:
             raise ValueError(f"batch_size is {batch_size}, more than the {units} units; use at most {units}")
-        _require_one(epochs=epochs, steps=steps)
-        _require_one(epsilon=epsilon, noise_multiplier=noise_multiplier)
+        checks.exactly_one(epochs=epochs, steps=steps)
+        checks.exactly_one(epsilon=epsilon, noise_multiplier=noise_multiplier)
         if steps is None:
-            # In decimal, so that 0.1 epochs of ten batches is one step and not two.
-            steps = math.ceil(Fraction(repr(checks.positive("epochs", epochs))) * units / batch_size)
+            steps = steps_in(checks.positive("epochs", epochs), units=units, batch_size=batch_size)
         plan = cls(
             units=units,
             batch_size=batch_size,
@@ -86,9 +84,3 @@ class Plan:
     def privatise_(self, sums: Sequence[Tensor], rng: SecureRandom) -> None:
         # The expected batch size: the realised one depends on the data.
         noised_mean_(sums, std=self.noise_multiplier * self.max_grad_norm, divisor=self.batch_size, rng=rng)
-
-
-def _require_one(**pair: object) -> None:
-    (first, a), (second, b) = pair.items()
-    if (a is None) == (b is None):
-        raise ValueError(f"{first} is {a!r} and {second} is {b!r}; give exactly one of them")

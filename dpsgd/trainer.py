@@ -169,8 +169,7 @@ class Trainer:
         """
         _check_scheduler(self.scheduler)
         if self._reservation is None:
-            # Runs that share a ledger must not share noise, even if they share a seed.
-            self._rng = SecureRandom(seed=self._seed, stream=f"run {len(self._ledger.charges)}")
+            self._start_stream(position := len(self._ledger.charges))
         else:
             self._reservation.require_step()
         self._drop_gradients()  # To free their memory.
@@ -182,6 +181,11 @@ class Trainer:
             self._reservation = self._ledger.reserve(
                 self._plan.step_event, steps=self._plan.steps, seeded=self._seed is not None
             )
+            if (
+                self._seed is not None and self._reservation.position != position
+            ):  # Another program was first.
+                self._start_stream(self._reservation.position)
+                sums = self._clipped_sums(parameters)
         self._reservation.spend()
         self._plan.privatise_(sums.buffers, self._rng)
         self._drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
@@ -206,13 +210,11 @@ class Trainer:
 
     def statement(self) -> Statement:
         """The guarantee for everything on the ledger. This run counts in full, even if it stopped early."""
-        return Statement(
-            epsilon=self._ledger.planned_epsilon(),
-            delta=self._ledger.delta,
-            units=self._plan.units,
-            charges=tuple(map(repr, self._ledger.charges)),
-            seeded=self._ledger.seeded,
-        )
+        return self._ledger.statement(units=self._plan.units)
+
+    def _start_stream(self, position: int) -> None:
+        """Runs that share a ledger must not share noise or samples, even if they share a seed."""
+        self._rng = SecureRandom(seed=self._seed, stream=f"run {position}")
 
     def _held(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]

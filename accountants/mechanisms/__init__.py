@@ -1,0 +1,25 @@
+"""The classical mechanisms. Each checks its arguments, charges ``ledger``, and only then answers.
+
+A unit has one value or row. Bounds, bins and categories must be public. ``rng`` is a new
+:class:`SecureRandom` unless given.
+"""
+
+from accountants.mechanisms.additive import bounded_mean, bounded_sum, gaussian, laplace
+from accountants.mechanisms.components import pca
+from accountants.mechanisms.counting import count, histogram, select_categories
+from accountants.mechanisms.quantiles import quantile
+from accountants.mechanisms.surveys import estimate_shares, randomized_response
+
+__all__ = [
+    "bounded_mean",
+    "bounded_sum",
+    "count",
+    "estimate_shares",
+    "gaussian",
+    "histogram",
+    "laplace",
+    "pca",
+    "quantile",
+    "randomized_response",
+    "select_categories",
+]

@@ -1,0 +1,104 @@
+"""Checking a mechanism's arguments, and charging for it. No message quotes a private value."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from accountants import checks
+from accountants.calibration import calibrate
+from accountants.events import Event, Gaussian
+from accountants.ledger import Ledger
+from accountants.losses import Floats
+from accountants.randomness import SecureRandom
+
+_LARGEST = 1e100  # Of a bound or a scale, so that no sum or noise overflows.
+
+
+def charge(event: Event, ledger: Ledger, rng: SecureRandom | None) -> SecureRandom:
+    """Spend ``event``, and only then hand over the randomness."""
+    if rng is not None and not isinstance(rng, SecureRandom):
+        raise TypeError(f"rng is a {type(rng).__name__}; it must be an accountants.SecureRandom, or left out")
+    rng = rng or SecureRandom()
+    _ledger(ledger).spend(event, seeded=rng.seeded)
+    return rng
+
+
+def scale(name: str, value: object) -> float:
+    return checks.number(
+        name, value, "a number from 1e-100 to 1e100", lambda x: 1 / _LARGEST <= x <= _LARGEST
+    )
+
+
+def laplace_multiplier(epsilon: float) -> float:
+    """Rounded so that charges which add up to a budget fit in it."""
+    multiplier = 1 / epsilon
+    return multiplier if 1 / multiplier <= epsilon else math.nextafter(multiplier, math.inf)
+
+
+def gaussian_multiplier(noise_multiplier: float | None, epsilon: float | None, ledger: Ledger) -> float:
+    """``epsilon`` is what this query would cost by itself, at the ledger's delta."""
+    checks.exactly_one(epsilon=epsilon, noise_multiplier=noise_multiplier)
+    if _ledger(ledger).delta == 0:
+        raise ValueError(
+            "ledger has delta 0, which Gaussian noise cannot meet; make one with a delta such as 1e-6"
+        )
+    if epsilon is None:
+        return scale("noise_multiplier", noise_multiplier)
+    return calibrate(Gaussian, epsilon=scale("epsilon", epsilon), delta=ledger.delta)
+
+
+def bounds(lower: object, upper: object) -> tuple[float, float]:
+    low = checks.number("lower", lower, "a public number from -1e100 to 1e100", lambda x: abs(x) <= _LARGEST)
+    return low, checks.number(
+        "upper", upper, f"above lower, {low:g}, up to 1e100", lambda x: low < x <= _LARGEST
+    )
+
+
+def numbers(name: str, values: Any, *, dimensions: int | None = None, finite: bool = True) -> Floats:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufO":
+            raise TypeError
+        array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(
+            f"{name} is a {type(values).__name__} that is not all real numbers; convert it"
+        ) from None
+    if dimensions is not None and array.ndim != dimensions:
+        each = "number" if dimensions == 1 else "row"
+        raise ValueError(
+            f"{name} has {array.ndim} dimensions; it must have {dimensions}, with a {each} for each unit"
+        )
+    if np.isnan(array).any() or (finite and np.isinf(array).any()):
+        raise ValueError(
+            f"{name} holds NaN{' or infinity' * finite}; drop those values, or fill in a public one"
+        )
+    return array
+
+
+def labels(name: str, values: Any) -> list[Hashable]:
+    """Python's own text, numbers and None."""
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} is a {type(values).__name__}; it must be a list of labels")
+    found = [value.item() if isinstance(value, np.generic) else value for value in values]
+    for value in found:
+        if value is not None and type(value) not in (str, bytes, bool, int, float):
+            raise TypeError(f"{name} holds a {type(value).__name__}; each must be text, a number or None")
+        if value != value:
+            raise ValueError(f"{name} holds NaN; drop those values, or use None")
+    return found
+
+
+def positions(categories: Any, *, least: int) -> dict[Hashable, int]:
+    listed = labels("categories", categories)
+    if len(set(listed)) < max(len(listed), least):
+        raise ValueError(f"categories is {listed[:9]!r}; list at least {least}, and each once")
+    return {category: i for i, category in enumerate(listed)}
+
+
+def _ledger(ledger: object) -> Ledger:
+    if not isinstance(ledger, Ledger):
+        raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+    return ledger

@@ -1,0 +1,50 @@
+"""Principal components, from a noised covariance."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from accountants import checks
+from accountants.events import Gaussian
+from accountants.ledger import Ledger
+from accountants.losses import Floats
+from accountants.mechanisms import arguments
+from accountants.randomness import SecureRandom
+
+
+class Components(NamedTuple):
+    directions: Floats  # (components, D), orthonormal. Project with ``rows @ directions.T``.
+    energies: Floats  # The noised sum of the rows' squares along each, largest first.
+
+
+def pca(
+    rows: Any,
+    *,
+    components: int,
+    max_norm: float,
+    epsilon: float | None = None,
+    noise_multiplier: float | None = None,
+    ledger: Ledger,
+    rng: SecureRandom | None = None,
+) -> Components:
+    """The main directions of ``rows``, (N, D), each first shrunk to a norm of at most ``max_norm``.
+
+    Rows are not centred, since their mean is private: subtract a public or a noised one first. The noise is
+    set as in :func:`gaussian`.
+
+    Privacy:
+        A row x adds x x^T to the matrix, whose L2 norm is |x|^2, so this is the Gaussian mechanism (Dwork,
+        Talwar, Thakurta and Zhang 2014). The rest uses only the noised matrix.
+    """
+    rows, max_norm = arguments.numbers("rows", rows, dimensions=2), arguments.scale("max_norm", max_norm)
+    width = rows.shape[1]
+    components = checks.whole("components", components, least=1, most=width)
+    multiplier = arguments.gaussian_multiplier(noise_multiplier, epsilon, ledger)
+    # In units of max_norm. First by the largest value, so that no square overflows.
+    rows /= np.maximum(np.maximum(rows.max(axis=1), -rows.min(axis=1)), max_norm)[:, None]
+    rows /= np.sqrt(np.maximum(np.einsum("nd,nd->n", rows, rows), 1))[:, None]
+    moments = rows.T @ rows
+    rng = arguments.charge(Gaussian(multiplier), ledger, rng)
+    moments += multiplier * rng.normal(width * width).reshape(width, width)
+    energies, directions = np.linalg.eigh((moments + moments.T) / 2)
+    return Components(directions.T[::-1][:components].copy(), max_norm**2 * energies[::-1][:components])

@@ -1,0 +1,129 @@
+"""Replacing queries that a method cannot take by ones that cost at least, or at most, as much."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from accountants.events import (
+    ZCDP,
+    DiscreteGaussian,
+    DiscreteLaplace,
+    EpsilonDelta,
+    Gaussian,
+    Laplace,
+    Mechanism,
+    Noise,
+    Query,
+    RandomizedResponse,
+    merge_gaussians,
+)
+from accountants.losses import amplified, own_delta
+
+_MOST_DISTINCT = 256
+_MOST_SIGMA, _MOST_SENSITIVITY = 5e3, 10**5  # Beyond these, discrete noise has too many atoms to list.
+
+
+def costlier(queries: Counter[Query], *, merge: bool = True) -> Counter[Query]:
+    """For an upper bound. Only unsampled queries have a delta, and ZCDP stands for what has no listed loss."""
+
+    def plain(query: Query) -> Query:
+        match query:
+            case Query(EpsilonDelta(epsilon, delta), rate) if delta > 0:
+                return Query(EpsilonDelta(amplified(epsilon, rate), rate * delta), 1.0)
+            case Query(DiscreteLaplace(noise) as whole, rate) if _as_pure(whole):
+                return Query(EpsilonDelta(1 / noise), rate)
+            case Query(RandomizedResponse(epsilon, 2), rate):
+                return Query(EpsilonDelta(epsilon), rate)
+            case Query(DiscreteGaussian(noise) as whole, rate) if _too_fine(whole):
+                return Query(ZCDP(max(0.5 / noise / noise, math.ulp(0))), rate)
+        return query
+
+    mapped = _mapped(queries, plain)
+    return _coarse(merge_gaussians(mapped) if merge else mapped, side=1)
+
+
+def cheaper(queries: Counter[Query]) -> Counter[Query]:
+    """For a lower bound: one mechanism of those that the queries allow, or less. It has no ZCDP."""
+
+    def instance(query: Query) -> Query | None:
+        match query:
+            case Query(EpsilonDelta(epsilon), rate) if rate < 1:
+                return Query(EpsilonDelta(epsilon), rate) if epsilon else None
+            case Query(ZCDP(rho), rate):
+                return Query(Gaussian(math.sqrt(0.5) / math.sqrt(rho)), rate)
+            case Query(DiscreteLaplace(noise, 1), rate):
+                return Query(EpsilonDelta(1 / noise), rate)
+            case Query(RandomizedResponse(epsilon, 2), rate):
+                return Query(EpsilonDelta(epsilon), rate)
+        return None if _too_fine(query.noise) else query
+
+    return _coarse(merge_gaussians(_mapped(queries, instance)), side=-1)
+
+
+def without_deltas(queries: Counter[Query]) -> tuple[Counter[Query], float]:
+    """The pure parts of unsampled (epsilon, delta) queries, and the chance that any of them fails."""
+    log_success = math.fsum(n * math.log1p(-own_delta(query)) for query, n in queries.items())
+
+    def pure(query: Query) -> Query | None:
+        if not isinstance(query.noise, EpsilonDelta):
+            return query
+        return Query(EpsilonDelta(query.noise.epsilon), query.sample_rate) if query.noise.epsilon else None
+
+    return _mapped(queries, pure), -math.expm1(log_success)
+
+
+def delta_left(delta: float, failure: float) -> float:
+    """The delta for the rest, once ``failure`` is paid for. Negative if it cannot be."""
+    if abs(delta - failure) <= 1e-14 * delta:  # So that a delta may be spent exactly.
+        return 0.0
+    return (delta - failure) / (1 - failure) if failure < 1 else -1.0
+
+
+def _as_pure(noise: DiscreteLaplace) -> bool:
+    return noise.sensitivity == 1 or _too_fine(noise)
+
+
+def _too_fine(noise: Mechanism) -> bool:
+    if isinstance(noise, DiscreteGaussian):
+        return (
+            noise.noise_multiplier * noise.sensitivity > _MOST_SIGMA or noise.sensitivity > _MOST_SENSITIVITY
+        )
+    return isinstance(noise, DiscreteLaplace) and noise.sensitivity > _MOST_SENSITIVITY
+
+
+def _mapped(queries: Counter[Query], change: Callable[[Query], Query | None]) -> Counter[Query]:
+    result: Counter[Query] = Counter()
+    for query, count in queries.items():
+        if (changed := change(query)) is not None:
+            result[changed] += count
+    return result
+
+
+def _coarse(queries: Counter[Query], *, side: int) -> Counter[Query]:
+    """A long schedule on the finest grid that leaves few distinct queries, rounded to cost more or less."""
+    rounded, step = queries, 2.0**-12
+    while len(rounded) > _MOST_DISTINCT and step <= 1:
+        rounded = _mapped(queries, lambda query, step=step: _rounded(query, side * step))  # type: ignore[misc]
+        step *= 2 ** max(math.floor(math.log2(len(rounded) / _MOST_DISTINCT) / 2), 1)
+    return rounded
+
+
+def _rounded(query: Query, step: float) -> Query:
+    def up(x: float, step: float) -> float:
+        if not 1e-300 < x < 1e300:
+            return x
+        grid = 2 ** (math.ceil(math.log2(x) / step) * step)
+        return max(grid, x) if step > 0 else min(grid, x)
+
+    noise, rate = query.noise, min(up(query.sample_rate, step), 1.0)
+    if isinstance(noise, EpsilonDelta):
+        return Query(
+            EpsilonDelta(up(noise.epsilon, step), min(up(noise.delta, step), max(noise.delta, 0.5))), rate
+        )
+    # A discrete Gaussian is left alone, as its curves for two scales can cross.
+    if isinstance(noise, Gaussian | Laplace | DiscreteLaplace):
+        return Query(replace(noise, noise_multiplier=up(noise.noise_multiplier, -step)), rate)
+    if isinstance(noise, ZCDP):
+        return Query(ZCDP(up(noise.rho, step)), rate)
+    return Query(noise if isinstance(noise, Noise) else replace(noise, epsilon=up(noise.epsilon, step)), rate)
