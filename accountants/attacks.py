@@ -64,7 +64,7 @@ def tradeoff(event: Event, false_positive_rates: Iterable[float]) -> Floats:
         tried = [best, _FIRST - 1]
         if pair(min(best + 2, _LAST))[0] == 0:  # Only past its middle does the curve's mirror image decide.
             tried.append(least(shallow, _FIRST, _LAST))
-        return max(max(-math.expm1(min(steep(i)[0], 0)), math.exp(-shallow(i)[0])) for i in tried)
+        return max(max(0.0, -math.expm1(min(steep(i)[0], 0)), math.exp(-shallow(i)[0])) for i in tried)
 
     with np.errstate(divide="ignore"):
         return np.array([misses(rate) for rate in rates])

@@ -48,7 +48,7 @@ def _priced(queries: Counter[Query], delta: float, *, share: float) -> tuple[Cou
 
 
 def _epsilon(query: Query, delta: float) -> float:
-    """Sampling at rate q turns (e, d) into (log(1 + q (exp(e) - 1)), q d) (Balle, Barthe and Gaboardi 2018)."""
+    """Sampling at rate q turns (e, d) into (log(1 + q (exp(e) - 1)), q d): Balle et al. 2018."""
     noise, rate = query
     if isinstance(noise, EpsilonDelta):
         return amplified(noise.epsilon, rate)

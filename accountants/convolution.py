@@ -5,7 +5,7 @@ peak, so that round-off is small beside delta and not merely beside 1.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy import fft
@@ -39,16 +39,24 @@ class Tilted:
     above: float  # Bounds on the weight outside the window, which wraps around into it.
     below: float
 
-    def log_masses(self, *, side: int) -> Floats:
-        """Untilted log masses, with round-off taken upward (``side`` 1) or downward (-1)."""
-        weights = np.maximum(self.weights + side * self.round_off, 0)
-        # A steep tilt makes the last two terms large, and their difference inexact.
-        slack = 4e-15 * (abs(self.log_scale) + self.tilt * np.abs(self.losses))
-        return np.log(weights) + side * slack + self.log_scale - self.tilt * self.losses
+    def since(self, loss: float) -> "Tilted":
+        """With the window cut to start at the last cell that is not above ``loss``. Tails are unchanged."""
+        start = max(int(self.losses.searchsorted(loss, side="right")) - 1, 0)
+        return replace(self, losses=self.losses[start:], weights=self.weights[start:])
 
-    def log_stray(self, weight: float) -> Floats:
-        """At each loss, the most untilted mass that ``weight`` could hold at that loss or higher."""
-        return np.log(weight) + self.log_scale - self.tilt * self.losses
+    def scales(self, log_unit: float, *, side: int) -> Floats:
+        """What turns each weight into a mass in that unit, rounded up (``side`` 1) or down (-1)."""
+        # A steep tilt makes the terms large, and their difference inexact.
+        slack = 4e-15 * (abs(self.log_scale) + abs(log_unit) + self.tilt * np.abs(self.losses[[0, -1]]).max())
+        return np.exp(self.log_scale - log_unit + side * slack - self.tilt * self.losses)
+
+    def bounded(self, *, side: int) -> Floats:
+        """The weights, with round-off taken upward or downward."""
+        return np.maximum(self.weights + side * self.round_off, 0)
+
+    def log_above(self) -> float:
+        """The most untilted mass that there can be above the window."""
+        return float(np.log(self.above) + self.log_scale - self.tilt * self.losses[-1])
 
 
 class Convolution:
@@ -58,8 +66,6 @@ class Convolution:
         self._window, self._spacing, self._tilt = window, spacing, window.tilt + extra_tilt
         self._first = math.floor(window.low / spacing) - 2
         self._size = _fast_size(int((window.high - window.low) / spacing) + 8)
-        self._live = np.arange(self._size // 2 + 1)
-        self._log_modulus, self._phase = np.zeros(len(self._live)), np.zeros(len(self._live))
         self._log_scale = self._log_high = self._log_low = 0.0
         self._offset = self._terms = 0
 
@@ -76,7 +82,13 @@ class Convolution:
         # Centred on the peak, because the phases are multiplied by count, and their errors with them.
         peak = int(tilted.argmax())
         wrapped = np.bincount((np.arange(len(tilted)) - peak) % self._size, np.exp(tilted), self._size)
-        spectrum = fft.rfft(wrapped)[self._live]
+        spectrum = fft.rfft(wrapped)
+        if not self._terms:  # Most frequencies die here, and need no logarithm.
+            self._live = np.flatnonzero(
+                spectrum.real**2 + spectrum.imag**2 >= math.exp(2 * _DEAD / count - 1e-15)
+            )
+            self._log_modulus, self._phase = np.zeros((2, len(self._live)))
+        spectrum = spectrum[self._live]
         log_modulus = self._log_modulus + count * np.log(np.abs(spectrum))
         alive = log_modulus > _DEAD
         self._phase = self._phase[alive] + count * np.angle(spectrum[alive])
@@ -88,14 +100,14 @@ class Convolution:
         spectrum = np.zeros(self._size // 2 + 1, complex)
         spectrum[self._live] = np.exp(self._log_modulus + 1j * self._phase)
         weights = np.roll(fft.irfft(spectrum, self._size), (self._offset - self._first) % self._size)
-        losses = (float(self._first) + np.arange(self._size)) * self._spacing
+        losses = (self._first + np.arange(float(self._size))) * self._spacing
         relative_error = 4e-16 * (self._terms + 1) * math.log2(self._size)
         return Tilted(
             losses=losses,
             weights=weights,
             tilt=self._tilt,
             log_scale=self._log_scale,
-            round_off=relative_error * float(np.abs(spectrum).sum()) / self._size + _ROUND_OFF_FLOOR,
+            round_off=relative_error * float(np.exp(self._log_modulus).sum()) / self._size + _ROUND_OFF_FLOOR,
             above=math.exp(min(self._log_high - self._window.high_slope * losses[-1], 0)),
             below=math.exp(min(self._log_low + self._window.low_slope * losses[0], 0)),
         )

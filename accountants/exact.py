@@ -44,16 +44,16 @@ def repeated_bounds(epsilon: float, count: int, delta: float) -> tuple[float, fl
     log_p += lies * log_lie + (count - lies) * log_truth
     losses, slack = (count - 2 * lies) * epsilon, 1e-13 * count
     lower, upper = (
-        best_test(log_tails(x), log_tails(x - losses), delta) for x in (log_p - slack, log_p + slack)
+        _best_test(_log_tails(x), _log_tails(x - losses), delta) for x in (log_p - slack, log_p + slack)
     )
     return lower * (1 - 1e-9), upper * (1 + 1e-9)
 
 
-def log_tails(log_masses: Floats) -> Floats:
+def _log_tails(log_masses: Floats) -> Floats:
     return np.logaddexp.accumulate(log_masses[::-1])[::-1]
 
 
-def best_test(log_p: Floats, log_q: Floats, delta: float) -> float:
+def _best_test(log_p: Floats, log_q: Floats, delta: float) -> float:
     """The largest log((P - delta) / Q) over tests whose chances are given, and at least 0."""
     useful = log_p > math.log(delta)
     log_p, log_q = log_p[useful], log_q[useful]

@@ -142,7 +142,7 @@ class Ledger:
         return min(_reading(record, spent), _reading(record, planned))
 
     def planned_epsilon(self) -> float:
-        """The figure to publish: every plan in full however early it stopped, or an adaptive ledger's budget."""
+        """The figure to publish. It counts every plan in full, and is an adaptive ledger's whole budget."""
         record = self._current()
         return self.budget if record.filter else _reading(record, _planned(record))
 
@@ -194,8 +194,8 @@ class Ledger:
         tally(charge.event), tally(charge.planned)
         if (kind := neighbours(charge.event)) not in (None, terms.neighbours):
             raise ValueError(
-                f"event has {kind!r} neighbours and this ledger has {terms.neighbours!r}, and no epsilon covers "
-                f"both; charge it to a Ledger(..., neighbours={kind!r})"
+                f"event has {kind!r} neighbours and this ledger has {terms.neighbours!r}, and no epsilon "
+                f"covers both; charge it to a Ledger(..., neighbours={kind!r})"
             )
         after = before._replace(charges=(*before.charges, charge))
         if terms.arithmetic == "adaptive" and not before.filter:

@@ -26,7 +26,7 @@ from accountants.events import (
 
 Floats = NDArray[np.float64]
 
-_NODES = 96
+_NODES = 72
 _LEAST_NOISE = 1e-150  # Its square is still a float.
 
 

@@ -83,8 +83,8 @@ def epsilon(event: Event, *, delta: float, method: str = "pld") -> float:
         ``event`` is (epsilon, delta)-DP, up to floating point, provided its parameters were not chosen from
         its own answers.
 
-    >>> round(epsilon(Gaussian(1.0), delta=1e-5), 3), round(epsilon(Gaussian(1.0), delta=1e-5, method="rdp"), 3)
-    (4.377, 4.729)
+    >>> [round(epsilon(Gaussian(1.0), delta=1e-5, method=method), 3) for method in ("pld", "rdp")]
+    [4.377, 4.729]
     """
     return upper_bound(canonical(event, method), checks.delta(delta), method)
 
@@ -130,7 +130,8 @@ def canonical(event: Event, method: str = "pld") -> Queries:
     for query in queries if method != "pld" else ():
         if not _METHODS[method].takes(query):
             raise ValueError(
-                f"method {method!r} cannot handle {query.event!r}, as it needs {_METHODS[method].needs}; use 'pld'"
+                f"method {method!r} cannot handle {query.event!r}, as it needs {_METHODS[method].needs}; "
+                "use 'pld'"
             )
     return frozenset(queries.items())
 
@@ -157,7 +158,12 @@ def _by_pld(queries: Queries, delta: float, effort: pld.Effort) -> tuple[float, 
 
 def _counter(queries: Queries) -> Counter[Query]:
     """Sorted, so that the last digits do not depend on the order of a set."""
-    return Counter(dict(sorted(queries, key=repr)))
+    return Counter(dict(sorted(queries, key=_rank)))
+
+
+def _rank(item: tuple[Query, int]) -> tuple[object, ...]:
+    noise, sample_rate = item[0]
+    return type(noise).__name__, sample_rate, *vars(noise).values()
 
 
 def _reveals(queries: Queries) -> bool:

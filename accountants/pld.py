@@ -18,7 +18,6 @@ import numpy as np
 from accountants import exact, rdp, zcdp
 from accountants.convolution import Convolution, Tilted, Window
 from accountants.events import ZCDP, EpsilonDelta, Gaussian, Query
-from accountants.exact import best_test, log_tails
 from accountants.losses import Floats, Loss, pure_epsilon
 
 
@@ -27,16 +26,17 @@ class Effort(NamedTuple):
     cells: int  # The most on a lattice.
 
 
-USUAL = Effort(2e-3, 2**20)
+USUAL = Effort(2e-3, 2**19)
 # For searches, which make many queries. Delta is some twenty times as sensitive as epsilon.
-QUICK, FINE = Effort(2e-3, 2**16), Effort(2e-4, 2**18)
+QUICK, FINE = Effort(5e-3, 2**16), Effort(2e-4, 2**18)
 
 _TAIL_SHARE = 1e-5  # The share of delta that pays for cutting each query's tails.
 _MOST_QUERIES = 2048  # Distinct ones.
 _FULL_SIZED_QUERIES = 4  # More share the cells of this many.
 _MAX_TERMS = 10**11  # Beyond this, round-off multiplied by the count is no longer negligible.
 _TILTS = np.geomspace(1e-4, 1e7, 78)
-_LOG_OUTSIDE = -20.0  # The tilted mass that a window aims to leave out.
+_LOG_OUTSIDE = -17.0  # The tilted mass that a window aims to leave out.
+_LOG_RANGE = 100  # Where untilting multiplies by more than e to this, round-off is all that is left.
 _NEAR_RDP = 20  # Below this epsilon, RDP is several times the tolerance above the truth for Gaussian noise.
 
 _Terms = list[tuple[Loss, int]]
@@ -50,11 +50,11 @@ def bounds_or_fallback(queries: Counter[Query], delta: float, effort: Effort = U
     lower, tight = _bounds(queries, delta, effort)
     upper = min(upper, tight)
     gaussian = all(isinstance(query.noise, Gaussian) for query in queries)
-    if not (gaussian and upper * (1 - USUAL.tolerance) <= lower < _NEAR_RDP):
+    if not (gaussian and upper * (1 - QUICK.tolerance) <= lower < _NEAR_RDP):
         upper = min(
             upper, rdp.upper_bound(queries, delta), zcdp.tight_epsilon(zcdp.total_rho(queries), delta)
         )
-    return min(lower, upper), upper
+    return float(min(lower, upper)), float(upper)
 
 
 def _bounds(queries: Counter[Query], delta: float, effort: Effort) -> tuple[float, float]:
@@ -76,7 +76,7 @@ def _bounds(queries: Counter[Query], delta: float, effort: Effort) -> tuple[floa
     span = max(removal.high - removal.low, addition.high - addition.low, *(x.high - x.low for x, _ in terms))
     if not 1e-12 < span < 1e9:
         return 0.0, math.inf
-    finest = span / effort.cells * max(len(terms) / _FULL_SIZED_QUERIES, 1) ** 0.75
+    finest = span / effort.cells * max(len(terms) / _FULL_SIZED_QUERIES, 1) ** 0.5
     # The lattice's error is second order: about total * spacing^2 * (1.4 tilt + 1) / 6.
     spacing = min(math.sqrt(6 * effort.tolerance * guess / (total * (1.4 * removal.tilt + 1))), span / 512)
 
@@ -136,8 +136,12 @@ def _on_lattice(
         drift = count * float((np.exp(cells.log_split) - np.exp(cells.log_p)) @ cells.losses)
         power.add(cells.first, cells.log_p, count, shift=round(drift / spacing))
         size.add(cells.first, cells.log_q, count, shift=round(drift / spacing))
-    upper = max(_upper(side.result(), delta * (1 - _TAIL_SHARE)) for side in (removed, added))
-    return _lower(power.result(), size.result(), delta), upper
+    # Tests below a loss that epsilon is known to pass cannot matter, and are most of the work.
+    upper = _upper(removed.result().since(0), delta * (1 - _TAIL_SHARE))
+    upper = max(upper, _upper(added.result().since(upper), delta * (1 - _TAIL_SHARE)))
+    totals = power.result(), size.result()
+    lower = _lower(*(total.since(0.9 * upper) for total in totals), delta=delta)
+    return lower if lower >= 0.95 * upper else _lower(*totals, delta=delta), upper
 
 
 def _upper(total: Tilted, delta: float) -> float:
@@ -145,22 +149,44 @@ def _upper(total: Tilted, delta: float) -> float:
     if not (np.isfinite(total.weights).all() and math.isfinite(total.log_scale)):
         return math.inf
     chernoff = max((total.log_scale - math.log(delta)) / total.tilt, 0.0)
-    delta -= float(np.exp(total.log_stray(total.above)[-1]))  # Mass above the window counts in full.
+    delta -= float(np.exp(total.log_above()))  # Mass above the window counts in full.
     if not delta > 0:
         return chernoff
-    positive = total.losses > 0
-    log_p = total.log_masses(side=1)[positive]
-    epsilon = best_test(log_tails(log_p), log_tails(log_p - total.losses[positive]), delta)
+    total = total.since(chernoff - _LOG_RANGE / total.tilt)
+    p = total.bounded(side=1) * total.scales(math.log(delta), side=1)
+    excess = _tails(p) - 1
+    start, stop, edge = _useful(total.losses, excess)
+    q = _tails(p[start:] * np.exp(edge - total.losses[start:]))
+    found = edge + float(np.log(np.max(excess[start:stop] / q[: stop - start], initial=0.0)))
     # Mass below the window is unknown, and is irrelevant only to an epsilon above it.
-    return min(max(epsilon, float(total.losses[0])), chernoff)
+    return min(max(found, float(total.losses[0]), 0.0), chernoff) if found < math.inf else chernoff
 
 
-def _lower(power: Tilted, size: Tilted, delta: float) -> float:
+def _lower(power: Tilted, size: Tilted, *, delta: float) -> float:
     """Every error takes from the test's power or adds to its size."""
-    log_p = log_tails(power.log_masses(side=-1))
-    wrapped = power.log_stray(power.above + power.below)
-    log_p = np.where(log_p > wrapped, log_p + np.log(-np.expm1(wrapped - log_p)), -np.inf)
-    log_q = np.logaddexp(log_tails(size.log_masses(side=1)), size.log_stray(size.above)[-1])
+    power = power.since((power.log_scale - math.log(delta) - _LOG_RANGE) / power.tilt)
+    scales = power.scales(math.log(delta), side=-1)
+    excess = _tails(power.bounded(side=-1) * scales) - 2 * (power.above + power.below) * scales - 1
+    start, stop, edge = _useful(power.losses, excess)
+    size, log_unit = size.since(float(power.losses[start])), math.log(delta) - edge
+    q = _tails(size.bounded(side=1) * size.scales(log_unit, side=1))[: stop - start]
+    q += np.exp(size.log_above() - log_unit) + 1e-300
     # The outputs that were cut off count as "absent", so neither chance needs a correction for them.
-    epsilon = best_test(log_p, log_q, delta)
-    return epsilon if math.isfinite(epsilon) else 0.0
+    found = edge + float(np.log(np.max(excess[start:stop] / q, initial=0.0)))
+    return max(found, 0.0) if found < math.inf else 0.0
+
+
+def _useful(losses: Floats, excess: Floats) -> tuple[int, int, float]:
+    """The tests worth trying, and the last loss that is reached more often than delta.
+
+    Epsilon is at most that loss, and in float64 cannot be 40 below it.
+    """
+    found = np.flatnonzero(excess > 0)
+    if not len(found):
+        return 0, 0, float(losses[0])
+    edge = float(losses[found[-1]])
+    return int(losses.searchsorted(edge - 40)), int(found[-1]) + 1, edge
+
+
+def _tails(masses: Floats) -> Floats:
+    return masses[::-1].cumsum()[::-1]

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from accountants.events import (
     ZCDP,
@@ -20,12 +21,12 @@ from accountants.events import (
 )
 from accountants.losses import amplified, own_delta
 
-_MOST_DISTINCT = 256
+_MOST_DISTINCT = 1024
 _MOST_SIGMA, _MOST_SENSITIVITY = 5e3, 10**5  # Beyond these, discrete noise has too many atoms to list.
 
 
 def costlier(queries: Counter[Query], *, merge: bool = True) -> Counter[Query]:
-    """For an upper bound. Only unsampled queries have a delta, and ZCDP stands for what has no listed loss."""
+    """For an upper bound. No sampled query has a delta, and ZCDP stands for what has no listed loss."""
 
     def plain(query: Query) -> Query:
         match query:
@@ -102,10 +103,10 @@ def _mapped(queries: Counter[Query], change: Callable[[Query], Query | None]) ->
 
 def _coarse(queries: Counter[Query], *, side: int) -> Counter[Query]:
     """A long schedule on the finest grid that leaves few distinct queries, rounded to cost more or less."""
-    rounded, step = queries, 2.0**-12
+    rounded, step = queries, 2.0**-10
     while len(rounded) > _MOST_DISTINCT and step <= 1:
-        rounded = _mapped(queries, lambda query, step=step: _rounded(query, side * step))  # type: ignore[misc]
-        step *= 2 ** max(math.floor(math.log2(len(rounded) / _MOST_DISTINCT) / 2), 1)
+        rounded = _mapped(rounded, partial(_rounded, step=side * step))
+        step *= 2  # Each grid is part of the one before, so rounding again loses nothing.
     return rounded
 
 
@@ -113,7 +114,7 @@ def _rounded(query: Query, step: float) -> Query:
     def up(x: float, step: float) -> float:
         if not 1e-300 < x < 1e300:
             return x
-        grid = 2 ** (math.ceil(math.log2(x) / step) * step)
+        grid = 2 ** (math.ceil(math.log2(x) / step - 1e-9) * step)
         return max(grid, x) if step > 0 else min(grid, x)
 
     noise, rate = query.noise, min(up(query.sample_rate, step), 1.0)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 
@@ -35,7 +36,7 @@ def least(cost: Callable[[int], Any], low: int, high: int) -> int:
     while sizes[-1] < high - low + 2:
         sizes.append(sizes[-1] + sizes[-2])
     start = low - 1
-    for small, large in reversed(list(zip(sizes, sizes[1:-1], strict=False))):  # Fibonacci search.
+    for small, large in reversed(list(pairwise(sizes[:-1]))):  # Fibonacci search.
         if start + large <= high and cost(start + large) < cost(start + small):
             start += small
     return start + 1

@@ -62,7 +62,7 @@ class Statement:
             and self.neighbours != ADD_OR_REMOVE,
             "The unit is a row: a person who has several rows is protected less.": True,
             "Randomized responses hide what each person answered, and not who answered.": self.responses,
-            "Epsilon is the ledger's whole budget, since charges could depend on earlier answers.": self.adaptive,
+            "Epsilon is the whole budget, as charges could depend on earlier answers.": self.adaptive,
             "A seed was set. The guarantee holds only while the seed is secret.": self.seeded,
         }
         return tuple(text for text, applies in assumed.items() if applies)

@@ -79,7 +79,7 @@ def locked(path: Path) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout:
         raise TimeoutError(
-            f"ledger {path} has been locked for {_LOCK_SECONDS} s; end the program that holds it, and try again"
+            f"ledger {path} was locked for {_LOCK_SECONDS} s; end the program that holds it, and try again"
         ) from None
     try:
         yield
@@ -123,7 +123,7 @@ def write(path: Path, record: Record) -> None:
 def read(path: Path) -> Record:
     if not path.exists():
         raise FileNotFoundError(
-            f"ledger {path} does not exist; restore it, or make a new one with Ledger(epsilon=, delta=, path=)"
+            f"ledger {path} does not exist; restore it, or make one with Ledger(epsilon=, delta=, path=)"
         )
     try:
         if not path.is_file() or path.stat().st_size > _MOST_BYTES:
@@ -136,8 +136,8 @@ def read(path: Path) -> Record:
             return _record(content)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(
-            f"ledger {path} is corrupt ({str(error)[:200]}), and was left as it is; restore it from a backup, "
-            "since a new ledger would forget what was spent"
+            f"ledger {path} is corrupt ({str(error)[:200]}), and was left as it is; restore it from a "
+            "backup, since a new ledger would forget what was spent"
         ) from None
     raise ValueError(f"ledger {path} has format_version {version}, which is too new; upgrade hushgrad")
 
@@ -145,7 +145,8 @@ def read(path: Path) -> Record:
 def _record(content: dict[str, Any]) -> Record:
     _require_keys(content, "the file", [*(field.name for field in fields(Terms)), "filter", "charges"])
     rule, entries = content.pop("filter"), content.pop("charges")
-    terms = Terms(**content | {"epsilon": math.inf if content["epsilon"] is None else content["epsilon"]})
+    content["epsilon"] = math.inf if content["epsilon"] is None else content["epsilon"]
+    terms = Terms(**content)
     if not isinstance(entries, list):
         raise ValueError("charges is not a list")
     charges = []

@@ -1,5 +1,6 @@
 """What ships: the wheel, the script, the benchmark and the examples in the docs."""
 
+import csv
 import json
 import os
 import re
@@ -43,6 +44,29 @@ def test_the_example_script():
     assert 7.9 < float(re.search(r"epsilon ([\d.]+)", said)[1]) <= 8
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("noisy_counts", "0.707 a query"),
+        ("coin_survey", "60% of yes answers gives back 70%"),
+        ("private_pca", "No noise"),
+    ],
+)
+def test_the_mechanisms_scripts(name, expected, tmp_path):
+    assert expected in python(ROOT / f"scripts/{name}.py", cwd=tmp_path)
+    assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_composition_benchmark_runs(tmp_path):
+    python("benchmarks/composition.py", "--out", tmp_path, "--no-peers")
+    rows = list(csv.DictReader((tmp_path / "composition.csv").read_text().splitlines()))
+    row = next(row for row in rows if row["epochs"] == "100")
+    assert [float(row[key]) for key in ("moments", "paper's strong composition")] == pytest.approx(
+        [1.26, 9.34], abs=5e-3
+    )
+    assert (tmp_path / "composition.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_benchmarks_run(tmp_path):
     python("benchmarks/training_step.py", "--workloads", "cnn", "--rounds", "1", "--json", tmp_path / "out")
     assert len(json.loads((tmp_path / "out").read_text())["quartiles_ms"]["cnn"]) == 4
@@ -63,8 +87,11 @@ def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/accounting.md"])
-def test_the_python_in_the_docs_runs(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/accounting.md", "docs/mechanisms.md"]
+)
+def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

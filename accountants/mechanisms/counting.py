@@ -37,11 +37,7 @@ def count(
     >>> count(["a", "b", "c"], epsilon=50, ledger=Ledger(epsilon=50, delta=0))
     3
     """
-    if (
-        isinstance(rows, str | bytes)
-        or not isinstance(rows, Sized | int | np.integer)
-        or getattr(rows, "dtype", 0) == bool
-    ):
+    if isinstance(rows, str | bytes) or not isinstance(rows, Sized | int | np.integer) or _is_mask(rows):
         raise TypeError(
             f"rows is a {type(rows).__name__}; pass the rows themselves, or a whole number such as mask.sum()"
         )
@@ -108,6 +104,11 @@ def select_categories(
     noised = {category: true + exact.laplace(multiplier) for category, true in counts.items()}
     named = [item for item in noised.items() if item[1] >= threshold]
     return dict(sorted(named, key=lambda item: (-item[1], repr(item[0]))))
+
+
+def _is_mask(rows: object) -> bool:
+    """Its length is never the count that was meant."""
+    return "bool" in str(getattr(rows, "dtype", "")) and getattr(rows, "ndim", 1) <= 1
 
 
 def _one_spelling(value: Hashable) -> Hashable:

@@ -310,6 +310,21 @@ def test_bad_arguments(change, message):
         make(torch.randn(4, 3), **change)
 
 
+def test_seeded_runs_that_race_for_a_ledger_file_share_no_noise(tmp_path):
+    Ledger(epsilon=50, delta=1e-9, path=tmp_path / "ledger")
+    settings, early = dict(noise_multiplier=1.0, seed=0), []
+
+    slow, quick = (
+        make(torch.zeros(4, 500), ledger=Ledger.open(tmp_path / "ledger"), **settings) for _ in range(2)
+    )
+    reserve = slow.ledger.reserve
+    slow.ledger.reserve = lambda *args, **options: (early.append(gradient(quick)), reserve(*args, **options))[
+        1
+    ]
+    assert torch.corrcoef(torch.stack([gradient(slow), *early]))[0, 1].abs() < 0.2
+    assert (len(quick.ledger.charges), quick.statement().epsilon) == (2, 50)
+
+
 @pytest.mark.gpu
 def test_a_step_on_the_gpu_matches_the_cpu():
     rows = torch.randn(30, 3, 40)
