@@ -8,7 +8,16 @@ import numpy as np
 from scipy import special
 
 from accountants import checks, pld
-from accountants.events import ZERO_OUT, Event, Gaussian, merge_gaussians, neighbours, tally
+from accountants.events import (
+    ZERO_OUT,
+    Event,
+    Gaussian,
+    RandomizedResponse,
+    merge_gaussians,
+    neighbours,
+    tally,
+    walk,
+)
 from accountants.losses import Floats
 from accountants.methods import canonical, upper_bound
 from accountants.search import least
@@ -67,7 +76,7 @@ def tradeoff(event: Event, false_positive_rates: Iterable[float]) -> Floats:
         return max(max(0.0, -math.expm1(min(steep(i)[0], 0)), math.exp(-shallow(i)[0])) for i in tried)
 
     with np.errstate(divide="ignore"):
-        return np.array([misses(rate) for rate in rates])
+        return np.array([misses(rate) for rate in rates]) * (1 - 1e-15)
 
 
 def in_plain_words(event: Event, *, false_positive_rate: float = 0.01) -> str:
@@ -78,11 +87,11 @@ def in_plain_words(event: Event, *, false_positive_rate: float = 0.01) -> str:
     at most 9.24% of those who are. Guessing would name 1%.
     """
     found = round_up(100 * true_positive_rate(event, false_positive_rate=false_positive_rate), 3)
-    absent, present = (
-        ("whose data was blanked", "whose data was used")
-        if neighbours(event) == ZERO_OUT
-        else ("who are not in it", "who are")
-    )
+    absent, present = "who are not in it", "who are"
+    if any(isinstance(part, RandomizedResponse) for part in walk(event)):  # Taking part is then no secret.
+        absent, present = "who did not give some answer", "who did"
+    elif neighbours(event) == ZERO_OUT:
+        absent, present = "whose data was blanked", "whose data was used"
     chance = f"{100 * false_positive_rate:g}%"
     return (
         f"An attacker who knows all the other data, and wrongly names {chance} of the people {absent}, can "

@@ -18,7 +18,8 @@ def calibrate(
 ) -> float:
     """The noise multiplier at which ``make_event`` costs at most ``epsilon``, and within 1% of it.
 
-    The search covers 1e-3 to 1e9, and returns 1e-3 if even that meets the target.
+    The search covers 1e-3 to 1e9, and returns 1e-3 if even that meets the target. Where the bound is loose it
+    can jump past that 1%, and the result is then within 0.01% of the noise at the jump.
 
     Privacy:
         The result is always a value whose epsilon was computed and found to meet the target.
@@ -40,14 +41,14 @@ def calibrate(
             too_little = x
         else:
             enough = x
-        if _NEAR_ENOUGH * target <= spent <= target or enough - too_little < 1e-9:
+        if _NEAR_ENOUGH * target <= spent <= target or enough - too_little < 1e-4:
             break
         error = math.log(spent / (target * _AIM)) if spent > 0 else -math.inf
         if previous is not None and math.isfinite(error - previous[1]):
             slope = min((error - previous[1]) / (x - previous[0]), -0.2)
         previous = x, error
         x = min(max(x - min(max(error / slope, -2), 2), _LEAST), _MOST)
-        if math.isfinite(enough - too_little) and (attempt > 10 or not too_little < x < enough):
+        if math.isfinite(enough - too_little) and (attempt > 6 or not too_little < x < enough):
             x = (too_little + enough) / 2
         if x == previous[0]:
             break

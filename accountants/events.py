@@ -84,7 +84,8 @@ class DiscreteLaplace(DiscreteNoise):
 class RandomizedResponse(Event):
     """Each unit reports one of ``answers``, its own being exp(``epsilon``) times as likely as each other.
 
-    That hides what a unit answered, and not that it took part.
+    That hides what a unit answered, and not that it took part. Under :class:`Poisson` the sample must be
+    secret, so a unit that is left out reports an answer at random.
     """
 
     epsilon: float
@@ -202,10 +203,19 @@ class Query(NamedTuple):
 def walk(event: Event) -> Iterator[Event]:
     """``event`` and all that is inside it."""
     yield event
-    for part in (
-        event.events if isinstance(event, Composed) else [event.event] if hasattr(event, "event") else []
-    ):
+    for part in _inside(event):
         yield from walk(part)
+
+
+def depth(event: Event) -> int:
+    level, found = [event], 0
+    while level:
+        level, found = [part for each in level for part in _inside(each)], found + 1
+    return found
+
+
+def _inside(event: Event) -> tuple[Event, ...]:
+    return event.events if isinstance(event, Composed) else (event.event,) if hasattr(event, "event") else ()
 
 
 def neighbours(event: Event) -> str | None:

@@ -55,6 +55,15 @@ class Filter(NamedTuple):
         total = math.fsum(count * divergences[at] for count, divergences, _ in costs)
         return min(pure, max(total + float(rdp.conversion(delta - self.set_aside)[at]), 0.0))
 
+    def advice(self, charges: Sequence[Event]) -> str:
+        """The end of a refusal, since this rule's figure can be far above PLD's."""
+        if (own := math.fsum(_costs(charge)[1] for charge in charges)) > self.set_aside:
+            return f", or less delta: charges have {own:g}, and this ledger allows {self.set_aside:g}"
+        return (
+            f". This ledger is adaptive, and counts at Renyi order {self.order:g}; a run with little noise "
+            "is far cheaper as its first charge, or on a ledger with arithmetic='planned'"
+        )
+
 
 @functools.lru_cache(maxsize=4096)
 def _costs(charge: Event) -> tuple[Floats, float]:

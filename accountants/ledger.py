@@ -9,10 +9,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from accountants import checks, methods, storage
-from accountants.events import ADD_OR_REMOVE, Composed, Event, RandomizedResponse, neighbours, tally, walk
+from accountants.events import (
+    ADD_OR_REMOVE,
+    Composed,
+    Event,
+    RandomizedResponse,
+    depth,
+    neighbours,
+    tally,
+    walk,
+)
 from accountants.filters import Filter
 from accountants.statement import Statement, round_up
 from accountants.storage import Charge, Record, Terms
+
+_DEEPEST = 50
+_ROUNDING = 1e-15  # So that three charges of 0.1 fit a budget of 0.3.
 
 
 class BudgetExceeded(RuntimeError):
@@ -182,8 +194,8 @@ class Ledger:
     def _current(self) -> Record:
         with self._lock:
             if self._path is not None:
-                record, known = storage.read(self._path), self._record
-                if record.terms != known.terms or len(record.charges) < len(known.charges):
+                record = storage.read(self._path)
+                if not storage.continues(record, self._record):
                     raise ValueError(f"ledger {self._path} was replaced, and has lost charges; restore it")
                 self._record = record
             return self._record
@@ -191,6 +203,8 @@ class Ledger:
     def _with(self, charge: Charge) -> Record:
         """The record with ``charge`` added, if it fits."""
         before, terms = self._current(), self._record.terms
+        if self._path is not None and depth(charge.event) > _DEEPEST:
+            raise ValueError(f"event is nested over {_DEEPEST} deep, too deep for a file; use compose()")
         tally(charge.event), tally(charge.planned)
         if (kind := neighbours(charge.event)) not in (None, terms.neighbours):
             raise ValueError(
@@ -207,11 +221,7 @@ class Ledger:
                 f"this charge would bring epsilon from {round_up(_reading(before, _planned(before)))} to "
                 f"{round_up(total)}, past the budget of {terms.epsilon:g} at delta {terms.delta:g}; "
                 "use more noise or fewer steps"
-                + (
-                    ", or less delta (an adaptive ledger counts more cautiously than PLD)"
-                    if before.filter
-                    else ""
-                )
+                + (before.filter.advice(_planned(after)) if before.filter else "")
             )
         return after
 
@@ -242,6 +252,9 @@ def _planned(record: Record) -> tuple[Event, ...]:
 
 
 def _reading(record: Record, charges: Sequence[Event]) -> float:
+    budget, delta = record.terms.epsilon, record.terms.delta
     if record.filter is None:
-        return methods.epsilon(Composed(tuple(charges)), delta=record.terms.delta)
-    return record.filter.reading(charges, record.terms.delta)
+        found = methods.epsilon(Composed(tuple(charges)), delta=delta)
+    else:
+        found = record.filter.reading(charges, delta)
+    return budget if budget < found <= budget * (1 + _ROUNDING) else found

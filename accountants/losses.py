@@ -111,7 +111,10 @@ def _base_loss(noise: Mechanism, tail: float) -> _GaussianLoss | _LaplaceLoss | 
             reach = math.ceil(sigma * math.sqrt(2 * (40 - math.log(tail))))
             k = np.arange(-reach, shift + reach + 1.0)
             losses, weights = shift * (2 * k - shift) / (2 * sigma**2), -((k - shift) ** 2) / (2 * sigma**2)
-            kept = np.abs(losses) <= (0.5 / multiplier + math.sqrt(2 * (2 - math.log(tail)))) / multiplier
+            kept = (
+                np.abs(losses) * (1 - 1e-12)
+                <= (0.5 / multiplier + math.sqrt(2 * (2 - math.log(tail)))) / multiplier
+            )
             return _AtomicLoss(losses[kept], (weights - np.logaddexp.reduce(weights))[kept])
         case _:
             raise TypeError(f"{noise!r} has no single loss distribution")

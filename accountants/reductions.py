@@ -22,21 +22,23 @@ from accountants.events import (
 from accountants.losses import amplified, own_delta
 
 _MOST_DISTINCT = 1024
-_MOST_SIGMA, _MOST_SENSITIVITY = 5e3, 10**5  # Beyond these, discrete noise has too many atoms to list.
+_MOST_ATOMS, _ALL_ATOMS = 10**5, 5 * 10**6  # Of one query with discrete noise, and of all.
 
 
 def costlier(queries: Counter[Query], *, merge: bool = True) -> Counter[Query]:
     """For an upper bound. No sampled query has a delta, and ZCDP stands for what has no listed loss."""
 
+    too_fine = _fineness(queries)
+
     def plain(query: Query) -> Query:
         match query:
             case Query(EpsilonDelta(epsilon, delta), rate) if delta > 0:
                 return Query(EpsilonDelta(amplified(epsilon, rate), rate * delta), 1.0)
-            case Query(DiscreteLaplace(noise) as whole, rate) if _as_pure(whole):
+            case Query(DiscreteLaplace(noise) as whole, rate) if whole.sensitivity == 1 or too_fine(whole):
                 return Query(EpsilonDelta(1 / noise), rate)
             case Query(RandomizedResponse(epsilon, 2), rate):
                 return Query(EpsilonDelta(epsilon), rate)
-            case Query(DiscreteGaussian(noise) as whole, rate) if _too_fine(whole):
+            case Query(DiscreteGaussian(noise) as whole, rate) if too_fine(whole):
                 return Query(ZCDP(max(0.5 / noise / noise, math.ulp(0))), rate)
         return query
 
@@ -46,6 +48,8 @@ def costlier(queries: Counter[Query], *, merge: bool = True) -> Counter[Query]:
 
 def cheaper(queries: Counter[Query]) -> Counter[Query]:
     """For a lower bound: one mechanism of those that the queries allow, or less. It has no ZCDP."""
+
+    too_fine = _fineness(queries)
 
     def instance(query: Query) -> Query | None:
         match query:
@@ -57,7 +61,7 @@ def cheaper(queries: Counter[Query]) -> Counter[Query]:
                 return Query(EpsilonDelta(1 / noise), rate)
             case Query(RandomizedResponse(epsilon, 2), rate):
                 return Query(EpsilonDelta(epsilon), rate)
-        return None if _too_fine(query.noise) else query
+        return None if too_fine(query.noise) else query
 
     return _coarse(merge_gaussians(_mapped(queries, instance)), side=-1)
 
@@ -81,16 +85,17 @@ def delta_left(delta: float, failure: float) -> float:
     return (delta - failure) / (1 - failure) if failure < 1 else -1.0
 
 
-def _as_pure(noise: DiscreteLaplace) -> bool:
-    return noise.sensitivity == 1 or _too_fine(noise)
+def _fineness(queries: Counter[Query]) -> Callable[[Mechanism], bool]:
+    """Tells the discrete noise that has too many atoms to list, by itself or beside the others."""
 
+    def atoms(noise: Mechanism) -> float:
+        if isinstance(noise, DiscreteGaussian):
+            return noise.sensitivity * (1 + 20 * noise.noise_multiplier)
+        return noise.sensitivity if isinstance(noise, DiscreteLaplace) else 0
 
-def _too_fine(noise: Mechanism) -> bool:
-    if isinstance(noise, DiscreteGaussian):
-        return (
-            noise.noise_multiplier * noise.sensitivity > _MOST_SIGMA or noise.sensitivity > _MOST_SENSITIVITY
-        )
-    return isinstance(noise, DiscreteLaplace) and noise.sensitivity > _MOST_SENSITIVITY
+    crowded = sum(min(atoms(query.noise), _MOST_ATOMS) for query in queries) > _ALL_ATOMS
+    most = _ALL_ATOMS / len(queries) if crowded else _MOST_ATOMS
+    return lambda noise: atoms(noise) > most
 
 
 def _mapped(queries: Counter[Query], change: Callable[[Query], Query | None]) -> Counter[Query]:

@@ -49,6 +49,8 @@ class Statement:
             change = (
                 "replacing one row of the training data by a blank that adds nothing (zero-out neighbours)"
             )
+        if self.responses:
+            change += "; but for randomized responses, only for changing one person's answer"
         return (
             f"The release is differentially private with epsilon {round_up(self.epsilon)} and delta "
             f"{self.delta!r}, for {change}."
@@ -78,7 +80,8 @@ class Statement:
             "delta": self.delta,
             "unit": "row",
             "units": self.units,
-            "neighbours": f"{self.neighbours} one unit",
+            "neighbours": f"{self.neighbours} one unit"
+            + ", or change a randomized response" * self.responses,
             "accountant": "renyi filter" if self.adaptive else "pld",
             "seeded": self.seeded,
             "guarantee": self.guarantee,

@@ -87,6 +87,17 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
+def continues(record: Record, earlier: Record) -> bool:
+    count = len(earlier.charges)
+    if record.terms != earlier.terms or (count and record.filter != earlier.filter):
+        return False
+    # A subclass of an event is read back as its base.
+    ours, theirs = record.charges[:count], earlier.charges
+    return ours == theirs or [(_encoded(c.event), c.steps) for c in ours] == [
+        (_encoded(c.event), c.steps) for c in theirs
+    ]
+
+
 def write(path: Path, record: Record) -> None:
     """Under the lock. When this returns the charge is on the disk, and until then the old file is whole."""
     terms = vars(record.terms) | {
@@ -100,6 +111,8 @@ def write(path: Path, record: Record) -> None:
     text = f'{json.dumps(content, indent=1)[:-2]},\n "charges": [\n{charges}\n ]\n}}\n'
     if len(text) > _MOST_BYTES:
         raise ValueError(f"ledger {path} would pass {_MOST_BYTES >> 20} MiB; charge repeats as event * count")
+    if path.exists() and path.stat().st_nlink > 1:
+        raise ValueError(f"ledger {path} has a hard link, which would miss this charge; use a symbolic link")
     draft = path.with_name(f"{path.name}.draft")
     try:
         draft.unlink(missing_ok=True)

@@ -74,7 +74,7 @@ def draw(found, path):
 
 
 def contenders(rate, sigma, steps, delta):
-    """For each, a query and a calibration with its default settings."""
+    """For each, a query and a calibration with its default settings. Opacus calibrates by RDP."""
     import dp_accounting as dp
     from opacus.accountants import PRVAccountant, utils
 
@@ -118,9 +118,7 @@ def timed(run):
 
 def race(rounds):
     print(", ".join(f"{name} {version(name)}" for name in ("dp-accounting", "opacus")))
-    print(
-        f"| Rate, sigma, steps, delta | Library | Epsilon | ms | Over ours | Sigma for {TARGET:g} | ms | Over ours |"
-    )
+    print(f"| Run | Library | Epsilon | ms | Over ours | Sigma for {TARGET:g} | ms | Over ours |")
     print("|---" * 8 + "|")
     for run in RUNS:
         entries = contenders(*run)

@@ -26,6 +26,7 @@ def laplace(
     """
     array, sensitivity = arguments.numbers("value", value), arguments.scale("sensitivity", sensitivity)
     multiplier = arguments.laplace_multiplier(arguments.scale("epsilon", epsilon))
+    arguments.require_room(array, multiplier * sensitivity)
     rng = arguments.charge(Laplace(multiplier), ledger, rng)
     noised = array + multiplier * sensitivity * samplers.laplace(rng, array.size).reshape(array.shape)
     return noised if array.ndim else float(noised)
@@ -50,6 +51,7 @@ def gaussian(
     """
     array, sensitivity = arguments.numbers("value", value), arguments.scale("sensitivity", sensitivity)
     multiplier = arguments.gaussian_multiplier(noise_multiplier, epsilon, ledger)
+    arguments.require_room(array, multiplier * sensitivity)
     rng = arguments.charge(Gaussian(multiplier), ledger, rng)
     noised = array + multiplier * sensitivity * rng.normal(array.size).reshape(array.shape)
     return noised if array.ndim else float(noised)

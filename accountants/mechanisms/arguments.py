@@ -57,6 +57,8 @@ def bounds(lower: object, upper: object) -> tuple[float, float]:
 
 
 def numbers(name: str, values: Any, *, dimensions: int | None = None, finite: bool = True) -> Floats:
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked values; drop them with .compressed(), or fill in a public one")
     try:
         array = np.asarray(values)
         if array.dtype.kind not in "biufO":
@@ -76,6 +78,14 @@ def numbers(name: str, values: Any, *, dimensions: int | None = None, finite: bo
             f"{name} holds NaN{' or infinity' * finite}; drop those values, or fill in a public one"
         )
     return array
+
+
+def require_room(value: Floats, noise: float) -> None:
+    if np.abs(value).max(initial=0) > noise * 2.0**45:
+        raise ValueError(
+            f"value is so large that noise of scale {noise:g} would be lost in rounding; subtract a public "
+            "offset, or use count() for a whole number"
+        )
 
 
 def labels(name: str, values: Any) -> list[Hashable]:

@@ -37,6 +37,8 @@ def count(
     >>> count(["a", "b", "c"], epsilon=50, ledger=Ledger(epsilon=50, delta=0))
     3
     """
+    if getattr(rows, "ndim", None) == 0:
+        rows = rows.item()  # type: ignore[union-attr]
     if isinstance(rows, str | bytes) or not isinstance(rows, Sized | int | np.integer) or _is_mask(rows):
         raise TypeError(
             f"rows is a {type(rows).__name__}; pass the rows themselves, or a whole number such as mask.sum()"
@@ -108,6 +110,8 @@ def select_categories(
 
 def _is_mask(rows: object) -> bool:
     """Its length is never the count that was meant."""
+    if isinstance(rows, list | tuple):
+        return bool(rows) and all(isinstance(row, bool | np.bool_) for row in rows)
     return "bool" in str(getattr(rows, "dtype", "")) and getattr(rows, "ndim", 1) <= 1
 
 

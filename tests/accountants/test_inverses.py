@@ -14,6 +14,7 @@ from accountants import (
     Gaussian,
     Laplace,
     Poisson,
+    RandomizedResponse,
     Shuffled,
     calibrate_steps,
     delta,
@@ -69,6 +70,7 @@ def test_the_curve_is_never_above_that_of_a_real_test():
 
 def test_the_curve_at_the_edges():
     np.testing.assert_allclose(tradeoff(Gaussian(1) * 0, RATES), 1 - RATES)
+    assert true_positive_rate(Laplace(1), false_positive_rate=1e-17) >= math.e * 1e-17
     assert not tradeoff(Gaussian(0), RATES).any()
     assert true_positive_rate(EpsilonDelta(1, 0.1)) == pytest.approx(0.1 + 0.01 * math.e, rel=0.03)
     with pytest.raises(ValueError, match="false_positive_rate is 2"):
@@ -77,6 +79,7 @@ def test_the_curve_at_the_edges():
 
 def test_plain_words():
     assert "at most 2.72% of those who are" in in_plain_words(Laplace(1))
+    assert "some answer" in in_plain_words(RandomizedResponse(1))
     assert "blanked" in in_plain_words(Shuffled(Gaussian(1)))
 
 

@@ -43,7 +43,8 @@ VERSION_1 = """{
  "charges": [
   {"event": {"kind": "Poisson", "sample_rate": 0.01, "event": {"kind": "Gaussian", "noise_multiplier": 4.0}},
    "steps": 100, "seeded": true},
-  {"event": {"kind": "Composed", "events": [{"kind": "Repeated", "event": {"kind": "ZCDP", "rho": 0.01}, "count": 2}]},
+  {"event": {"kind": "Composed",
+             "events": [{"kind": "Repeated", "event": {"kind": "ZCDP", "rho": 0.01}, "count": 2}]},
    "steps": 1, "seeded": false}
  ]
 }"""
@@ -182,6 +183,33 @@ def test_other_faults_of_the_file(path):
         ledger.spend(Laplace(9))
 
 
+def test_a_file_that_was_made_again_or_hard_linked_is_refused(path):
+    ledger = Ledger(epsilon=1, delta=0, path=path)
+    ledger.spend(Laplace(1))
+    path.unlink()
+    Ledger(epsilon=1, delta=0, path=path).spend(Laplace(100))
+    with pytest.raises(ValueError, match="has lost charges"):
+        ledger.spend(Laplace(2))
+    os.link(path, path.with_name("twin"))
+    with pytest.raises(ValueError, match="hard link"):
+        Ledger.open(path).spend(Laplace(2))
+
+
+def test_an_event_that_could_not_be_read_back_is_refused(path):
+    ledger, event = Ledger(epsilon=1, delta=0, path=path), Laplace(1e4)
+    for _ in range(150):
+        event = (event + Laplace(1e4)) * 1
+    with pytest.raises(ValueError, match="nested"):
+        ledger.spend(event)
+    assert Ledger.open(path).charges == ()
+
+
+@pytest.mark.parametrize(("each", "budget", "count"), [(0.1, 0.3, 3), (0.2, 0.6, 3), (0.1, 0.7, 7)])
+def test_decimal_charges_fill_a_budget(each, budget, count):
+    ledger = Ledger(epsilon=budget, delta=0)
+    assert (fill(ledger, EpsilonDelta(each)), ledger.epsilon()) == (count, budget)
+
+
 def test_shuffled_batches_have_a_ledger_of_their_own(path):
     with pytest.raises(ValueError, match="neighbours='zero out'"):
         Ledger(epsilon=math.inf, delta=1e-5).spend(Shuffled(Gaussian(5)))
@@ -218,11 +246,15 @@ def test_a_filter_sets_a_part_of_delta_aside():
     ledger = adaptive()
     ledger.spend(Gaussian(10))
     assert fill(ledger, EpsilonDelta(0.01, 3e-7)) == 1 + 3
+    with pytest.raises(BudgetExceeded, match="this ledger allows 1e-06"):
+        ledger.spend(EpsilonDelta(0.01, 3e-7))
+    with pytest.raises(BudgetExceeded, match="arithmetic='planned'"):
+        ledger.spend(Poisson(0.001, Gaussian(0.6)))
 
 
 @pytest.mark.parametrize("first", [Gaussian(2.0), Laplace(2.0)], ids=repr)
 def test_sizing_the_second_charge_by_the_first_answer_stays_within_delta(first):
-    """The analyst takes whichever second charge, of the largest that fit, does most harm after each answer."""
+    """After each answer, the analyst takes the most harmful of the largest charges that fit."""
     budget, delta = 1.5, 0.02
 
     def largest(kind):

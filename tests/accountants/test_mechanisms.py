@@ -81,6 +81,9 @@ def test_bad_input_is_refused_at_no_cost(name, free):
         ("gaussian", dict(noise_multiplier=1), "exactly one"),
         ("gaussian", dict(ledger=Ledger(epsilon=1, delta=0)), "ledger has delta 0"),
         ("count", dict(rows=np.array([True, False])), r"mask\.sum"),
+        ("count", dict(rows=[False]), r"mask\.sum"),
+        ("laplace", dict(value=2**60), "lost in rounding"),
+        ("bounded_sum", dict(values=np.ma.array([1, 5], mask=[0, 1])), "masked"),
         ("histogram", dict(bins=10), "public, rising edges"),
         ("histogram", dict(bins=None, categories=["a", "a"]), "each once"),
         ("bounded_sum", dict(lower=9), "upper is 5"),
@@ -126,7 +129,7 @@ def test_discrete_noise(option, event, log_mass, free):
 
 def test_answers_with_almost_no_noise(free):
     values, sharp = [-9, -2, 0, 1, 1, 1, 5, math.inf], dict(epsilon=1e9, **free)
-    assert mechanisms.count(values, **sharp) == mechanisms.count(np.int8(8), **sharp) == 8
+    assert mechanisms.count(values, **sharp) == mechanisms.count(np.array(8), **sharp) == 8
     assert mechanisms.histogram(values, bins=[-2, 1, 5], **sharp).tolist() == [2, 4]
     assert mechanisms.histogram(np.array(list("abca")), categories=["c", "a", "z"], **sharp).tolist() == [
         1,
@@ -200,7 +203,7 @@ def test_responses_and_their_estimates(categories, free):
     assert share.mean() == pytest.approx(0.3, abs=0.02)
     assert np.mean((low <= 0.3) & (high >= 0.3)) >= 0.95
     assert sum(estimate.share for estimate in trials[0].values()) == pytest.approx(1)
-    assert "not who answered" in str(free["ledger"].statement())
+    assert "only for changing one person's answer" in free["ledger"].statement().guarantee
 
 
 def test_pca_finds_the_directions_and_leaves_its_input_alone(free):

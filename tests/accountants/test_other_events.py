@@ -129,6 +129,14 @@ def test_a_long_schedule_is_rounded_outward(make, monkeypatch):
     assert 0.8 * lower < rough[0] < lower <= upper < rough[1] < 1.2 * upper
 
 
+def test_discrete_noise_that_is_very_narrow_or_has_too_many_atoms(monkeypatch):
+    assert epsilon(DiscreteGaussian(1e-30), delta=1e-5) >= 4.9e59
+    crowd = compose(DiscreteGaussian(sigma) for sigma in range(20, 30))
+    tight = epsilon(crowd, delta=1e-5)
+    monkeypatch.setattr(reductions, "_ALL_ATOMS", 100)
+    assert tight < epsilon(crowd, delta=1.0001e-5) < 1.15 * tight
+
+
 def test_shuffling_gets_no_amplification_and_mixes_with_nothing_else():
     assert epsilon(Shuffled(Gaussian(6)) * 9, delta=1e-5) == pytest.approx(epsilon(Gaussian(2), delta=1e-5))
     with pytest.raises(ValueError, match="mixes Shuffled"):
