@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterable
 
 import numpy as np
-from scipy import special
 
-from accountants import checks, pld
+from accountants import checks, pld, special
 from accountants.events import (
     ZERO_OUT,
     Event,
@@ -51,7 +50,9 @@ def tradeoff(event: Event, false_positive_rates: Iterable[float]) -> Floats:
         return 1 - rates
     noise, sample_rate = next(iter(merged))
     if merged.total() == sample_rate == 1 and isinstance(noise, Gaussian) and noise.noise_multiplier > 1e-150:
-        return special.ndtr(-special.ndtri(rates) - 1 / noise.noise_multiplier) * (1 - 1e-15)
+        return special.ndtr([-special.ndtri(rate) - 1 / noise.noise_multiplier for rate in rates]) * (
+            1 - 1e-15
+        )
 
     @functools.cache
     def pair(i: int) -> tuple[float, float]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
+from accountants import special
 from accountants.events import (
     ZCDP,
     DiscreteGaussian,
@@ -37,7 +37,7 @@ class _GaussianLoss:
     mu: float
 
     def limit(self, tail: float) -> float:
-        return self.mu * (self.mu / 2 - float(special.ndtri(tail)))
+        return self.mu * (self.mu / 2 - special.ndtri(tail))
 
     def log_weights(self, losses: Floats) -> Floats:
         return -0.5 * (losses / self.mu + self.mu / 2) ** 2
@@ -224,6 +224,6 @@ def _log_normal_masses(edges: Floats) -> Floats:
     masses = _log_difference(np.maximum(tails[1:], tails[:-1]), np.minimum(tails[1:], tails[:-1]))
     middle = int(np.searchsorted(edges, 0))
     if 0 < middle < len(edges):
-        left, right = special.erf(edges[middle - 1 : middle + 1] / math.sqrt(2))
+        left, right = map(math.erf, edges[middle - 1 : middle + 1] / math.sqrt(2))
         masses[middle - 1] = np.log((right - left) / 2)
     return masses

@@ -6,13 +6,14 @@ from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
+from accountants import special
 from accountants.events import Gaussian, Laplace, Mechanism, Query, RandomizedResponse
 from accountants.losses import Floats, own_rho, pure_epsilon, sampled_loss
 
 ORDERS = np.concatenate([np.arange(11, 110) / 10, np.arange(11, 64), np.round(2 ** np.arange(6, 13.1, 0.25))])
 
+_FRACTIONAL = ORDERS[ORDERS % 1 != 0]
 _SERIES_TERMS = 256
 _ROUND_OFF = 1e-14  # Added to each log moment, which is the log of a sum near 1.
 
@@ -49,7 +50,7 @@ def divergences(query: Query) -> Floats:
         scale, whole = np.float64(noise.noise_multiplier), ORDERS % 1 == 0
         log_moments = np.empty(len(ORDERS))
         log_moments[whole] = _whole_log_moments(rate, scale)
-        log_moments[~whole] = _fractional_log_moments(ORDERS[~whole], rate, scale)
+        log_moments[~whole] = _fractional_log_moments(rate, scale)
         return np.fmin((log_moments + _ROUND_OFF) / (ORDERS - 1), unsampled)
     # A moment is convex in the pair of distributions, and sampling mixes the pair with an equal one.
     mixed = (sampled_loss((ORDERS - 1) * unsampled, rate) + _ROUND_OFF) / (ORDERS - 1)
@@ -80,10 +81,6 @@ def _of_pure(epsilon: float, answers: int = 2) -> Floats:
     )
 
 
-def _log_choose(order: Floats, k: Floats) -> Floats:
-    return special.gammaln(order + 1) - special.gammaln(k + 1) - special.gammaln(order - k + 1)
-
-
 def _log_terms(order: Floats, k: Floats, rate: float, sigma: float) -> Floats:
     """log of rate^k (1 - rate)^(order - k) E_Q[(P / Q)^k]."""
     return k * math.log(rate) + (order - k) * math.log1p(-rate) + k * (k - 1) / (2 * sigma**2)
@@ -97,7 +94,9 @@ def _binomials() -> tuple[Floats, Floats, Floats, NDArray[np.intp]]:
         np.repeat(whole, whole.astype(int) - 1),
         np.concatenate([np.arange(2.0, n + 1) for n in whole]),
     )
-    return orders, k, _log_choose(orders, k), np.flatnonzero(k == 2)
+    log_factorials = special.gammaln(np.arange(whole[-1] + 1) + 1)
+    top, left, right = (log_factorials[n.astype(int)] for n in (orders, k, orders - k))
+    return orders, k, top - left - right, np.flatnonzero(k == 2)
 
 
 def _whole_log_moments(rate: float, sigma: float) -> Floats:
@@ -109,15 +108,23 @@ def _whole_log_moments(rate: float, sigma: float) -> Floats:
     return np.logaddexp(0, peaks + np.log(sums))
 
 
-def _fractional_log_moments(orders: Floats, rate: float, sigma: float) -> Floats:
+@functools.cache
+def _fractional_binomials() -> tuple[Floats, Floats]:
+    """log |C(order, k)| and its sign, which alternates once k passes the order."""
+    order, k = _FRACTIONAL[:, None], np.arange(float(_SERIES_TERMS))
+    signs = (-1.0) ** np.maximum(k - np.ceil(order), 0)
+    signs[:, -1] = np.maximum(signs[:, -1], 0)
+    return special.gammaln(order + 1) - special.gammaln(k + 1) - special.gammaln(order - k + 1), signs
+
+
+def _fractional_log_moments(rate: float, sigma: float) -> Floats:
     """Their two series. Late terms alternate and shrink, so stopping on a positive one errs upward."""
-    order, k = orders[:, None], np.arange(float(_SERIES_TERMS))
+    order, k = _FRACTIONAL[:, None], np.arange(float(_SERIES_TERMS))
     crossing = sigma**2 * math.log(1 / rate - 1) + 0.5
-    terms = _log_choose(order, k) + np.logaddexp(
+    choose, signs = _fractional_binomials()
+    terms = choose + np.logaddexp(
         _log_terms(order, k, rate, sigma) + special.log_ndtr((crossing - k) / sigma),
         _log_terms(order, order - k, rate, sigma) + special.log_ndtr((order - k - crossing) / sigma),
     )
-    signs = special.gammasgn(order - k + 1)
-    signs[:, -1] = np.maximum(signs[:, -1], 0)
     peaks = terms.max(axis=1)
     return peaks + np.log((signs * np.exp(terms - peaks[:, None])).sum(axis=1))

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from accountants import checks
 from accountants.events import RandomizedResponse
@@ -54,6 +53,8 @@ def estimate_shares(
     >>> round(estimate_shares([True] * 60 + [False] * 40, epsilon=math.log(3))[True].share, 6)
     0.7
     """
+    from scipy import special  # Slow to import.
+
     places, epsilon = arguments.positions(categories, least=2), arguments.scale("epsilon", epsilon)
     tail = (1 - checks.number("confidence", confidence, "above 0 and below 1", lambda x: 0 < x < 1)) / 2
     counts = np.bincount(_places("responses", responses, places), minlength=len(places))

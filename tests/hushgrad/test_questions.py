@@ -81,9 +81,7 @@ def test_mistakes(ask, line, message):
 
 
 def test_no_slow_library_is_imported():
-    blocked = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'sklearn', 'scipy.stats', 'scipy.optimize']))"
-    )
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['torch', 'sklearn', 'scipy']))"
     command = [
         sys.executable,
         "-c",
