@@ -80,6 +80,7 @@ def _bounds(queries: Counter[Query], delta: float, effort: Effort) -> tuple[floa
     # The lattice's error is second order: about total * spacing^2 * (1.4 tilt + 1) / 6.
     spacing = min(math.sqrt(6 * effort.tolerance * guess / (total * (1.4 * removal.tilt + 1))), span / 512)
 
+    spacing *= 0.7 if len(terms) > _FULL_SIZED_QUERIES else 1  # For a schedule, a second pass is slow.
     lower, upper = 0.0, math.inf
     for _ in range(5):
         low, high = _on_lattice(terms, delta, max(spacing, finest), removal, addition)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,10 @@ from dpsgd.kernels import choice
 
 if not torch.cuda.is_available():
     switch_on()
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers have the cores between them.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile(
     "seeded",
