@@ -119,7 +119,7 @@ def gram_kernel(
 def gram_norms(factors: Factors) -> Norms:
     (length, rows, columns), (left, right, _, zeros) = factors.sizes, factors
     tiling, (taps, patch, way) = GRAM[left.itemsize], patches(factors)
-    tokens, depth = fitted(length, most_of(factors, tiling.rows)), tiling.depth
+    tokens, depth = fitted(length, most_of(factors, tiling.rows, across_taps=32)), tiling.depth
     options, tiles = _launch(tiling, tokens**2, factors), math.ceil(length / tokens) ** 2
     widths = math.ceil(rows / depth) * depth, blocks_of(factors, depth) * depth
     roundings = sum(dot_roundings(width, TRUNCATION if left.itemsize == 2 else 1) for width in widths)
@@ -163,7 +163,10 @@ def tile_kernel(
 def _tiles(factors: Factors, tiling: Tiling) -> tuple[int, int, dict[str, int]]:
     """How many tiles cover the gradient, down and across, and the options for them."""
     length, rows, _ = factors.sizes
-    height, width = fitted(rows, tiling.rows), fitted(run_of(factors), most_of(factors, tiling.columns))
+    height, width = (
+        fitted(rows, tiling.rows),
+        fitted(run_of(factors), most_of(factors, tiling.columns, across_taps=64)),
+    )
     options = dict(BLOCK_P=height, BLOCK_D=width, BLOCK_T=fitted(length, tiling.depth))
     return (
         math.ceil(rows / height),

@@ -36,9 +36,9 @@ def run_of(factors: Factors) -> int:
     return factors.right.shape[2] if patches(factors)[2] == IN_ONE_TAP.value else factors.sizes[2]
 
 
-def most_of(factors: Factors, most: int) -> int:
-    """A patch across taps is gathered a value at a time, and a full tile of those spills registers."""
-    return min(most, 64) if patches(factors)[2] == ACROSS_TAPS.value else most
+def most_of(factors: Factors, most: int, *, across_taps: int) -> int:
+    """A patch across taps is gathered a value at a time, and a full tile of those does not fit."""
+    return min(most, across_taps) if patches(factors)[2] == ACROSS_TAPS.value else most
 
 
 def blocks_of(factors: Factors, block: int) -> int:
