@@ -13,13 +13,12 @@ from torch import Tensor
 
 from dpsgd import kernels
 from dpsgd.clipping.records import Cost, Dense, Outer, gram_is_cheaper, keeping_is_cheaper
-from dpsgd.kernels.operands import FEW_CHANNELS, Factors
+from dpsgd.kernels.operands import Factors
 from dpsgd.kernels.reference import gram, squared_norms
 from dpsgd.kernels.rounding import Norms, gram_error, underflow_allowance, unsigned_size
 from dpsgd.transfers import capturing, held
 
 _BLOCK_BYTES = 4 << 20  # On a CPU, patches are made and used in blocks that stay in cache.
-_LARGE_PATCH = 512  # Values.
 
 
 class Window(NamedTuple):
@@ -61,9 +60,6 @@ class Patches:
 
     def cheapest(self) -> Patches | Outer | Dense:
         if self.groups == 1 and kernels.runs_on(self.grads):
-            # Few channels are gathered a value at a time, which is too slow for a patch as large as a ViT's.
-            if self.inputs.shape[2] < FEW_CHANNELS and self._sizes[2] > _LARGE_PATCH:
-                return self._outer().cheapest()
             taps = held(_taps(*self._layout))
             return Outer(Factors(_tokens(self.grads), _tokens(self.inputs), taps), last=1).cheapest()
         return self if self._by_gram else self._kept()

@@ -10,7 +10,7 @@ from torch import Tensor
 from dpsgd.kernels.triton_tiles import fitted, load, operand
 
 _CHUNK = 32  # Tokens for each program.
-_TILE_VALUES, _THREAD_VALUES = 4096, 16
+_TILE_VALUES = 4096
 
 
 @triton.jit
@@ -44,12 +44,10 @@ def norm_gradients_kernel(
 def norm_gradients(x: Tensor, grad: Tensor, eps: float, centred: bool) -> tuple[Tensor, ...]:
     size, length, width = x.shape
     columns, chunks = fitted(width, 1 << 30), math.ceil(length / _CHUNK)
-    tokens = min(max(_TILE_VALUES // columns, 1), _CHUNK)
-    warps = min(max(tokens * columns // (32 * _THREAD_VALUES), 1), 8)
     partial = x.new_empty(size, chunks, 2, width, dtype=torch.float32)
     if partial.numel():
         norm_gradients_kernel[(size * chunks,)](
             operand(x), operand(grad), partial, length, float(eps), CENTRED=centred, CHUNK=_CHUNK,
-            BLOCK_T=tokens, BLOCK_D=columns, num_warps=warps,
+            BLOCK_T=min(max(_TILE_VALUES // columns, 1), _CHUNK), BLOCK_D=columns, num_warps=8,
         )  # fmt: skip
     return (partial[:, 0] if chunks == 1 else partial.sum(1)).unbind(1)

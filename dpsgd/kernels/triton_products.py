@@ -44,14 +44,12 @@ class Tiling(NamedTuple):
 # By the size of a value in bytes. Each fits the 99 KiB of shared memory that every card since sm_80 has.
 GRAM = {2: Tiling(128, 128, 64, 8, 3), 4: Tiling(64, 64, 32, 4, 3)}
 TILES = {2: Tiling(128, 128, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
-SUM = {2: Tiling(128, 128, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
+SUM = {2: Tiling(128, 128, 64, 8, 3), 4: Tiling(64, 64, 32, 4, 3)}
 FOLD = {"BLOCK": 1024}
 
 _FLOAT32 = torch.finfo(torch.float32)
-_SPLIT_TOKENS = 512  # Writing a partial sum and reading it back takes as long as this many tokens.
-_MOST_SHARE = tl.constexpr(64)  # Examples for one program: the bits of an integer.
-_MOST_TOKENS = 8192  # For one program. Matrix units truncate, which shrinks a sum of so many by up to 3e-5.
-_PARTIAL_VALUES = 1 << 26
+_SPLIT_TOKENS = 900  # Writing a partial sum and reading it back takes as long as this many tokens.
+_MOST_SPLITS = 32
 
 
 def _launch(tiling: Tiling, values: int, factors: Factors) -> dict[str, int]:
@@ -193,40 +191,35 @@ def kept_norms(factors: Factors) -> tuple[Tensor, Tensor]:
     return grads, tile_norms(factors, grads)
 
 
-@triton.jit(do_not_specialize=["first", "size", "share"], do_not_specialize_on_alignment=["weights_ptr"])
+@triton.jit(do_not_specialize=["size", "share"], do_not_specialize_on_alignment=["weights_ptr"])
 def sum_kernel(
-    left, right, taps_ptr, patch, weights_ptr, out_ptr, first, size, share, length, rows, columns, across,
+    left, right, taps_ptr, patch, weights_ptr, out_ptr, size, share, length, rows, columns, across,
     WAY: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
-    """out[k] = the sum of weights[b] * L[b]^T R[b] over the k-th share of the examples from first on.
+    """out[k] = the sum of weights[b] * L[b]^T R[b] over the k-th share of the examples.
 
-    Scaling a factor would round it to 16 bits, and where tokens cancel, that error can be far larger than the
-    norm that was measured. So the float32 total is rescaled between examples, to be in units of each one's
-    weight. A second accumulator, for one example's product, took 1.8 times as long on an H200.
+    An example is scaled in float32, after its product. Scaling a factor would round it to 16 bits, and
+    where tokens cancel, that error can be far larger than the norm that was measured.
     """
     program = tl.program_id(0)
     down = tl.cdiv(rows, BLOCK_P)
     split = program // (down * across)
     i, j = tile_of(program % (down * across), down, across)
-    first += split * share
-    count, lanes = tl.minimum(share, size - first), tl.arange(0, _MOST_SHARE)
-    weights_ptr += first
-    # Which examples count, as bits: a mask that waited for a load would halve how far the loads run ahead.
-    counted = (tl.load(weights_ptr + lanes, mask=lanes < count, other=0.0) != 0).to(tl.int64)
-    counted = tl.sum(counted << lanes.to(tl.int64))
     total = tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
-    n, step, steps = 0, 0, tl.cdiv(length, BLOCK_T)
-    for _ in range(count * steps):  # One loop, so that the loads run on from each example into the next.
-        weight = tl.load(weights_ptr + n)
-        following = tl.load(weights_ptr + n + 1, mask=n + 1 < count, other=0.0)
-        tokens = tl.where(((counted >> n) & 1) != 0, length, 0)
-        a = load(left, first + n, step * BLOCK_T, tokens, i * BLOCK_P, BLOCK_T, BLOCK_P)
-        b = load_block(right, taps_ptr, patch, first + n, step * BLOCK_T, tokens, j, WAY, BLOCK_T, BLOCK_D)
-        total = dot(tl.trans(a), b, total)
+    part = tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
+    example, step, steps = split * share, 0, tl.cdiv(length, BLOCK_T)
+    # One loop, so that the loads run ahead from each example into the next.
+    for _ in range(tl.minimum(share, size - example) * steps):
+        weight = tl.load(weights_ptr + example)
+        a = load(left, example, step * BLOCK_T, length, i * BLOCK_P, BLOCK_T, BLOCK_P)
+        b = load_block(right, taps_ptr, patch, example, step * BLOCK_T, length, j, WAY, BLOCK_T, BLOCK_D)
+        part = dot(tl.trans(a), b, part)
         last = step == steps - 1
         if last:
-            total *= tl.div_rn(tl.where(weight != 0, weight, 1.0), tl.where(following != 0, following, 1.0))
-        n += tl.where(last, 1, 0)
+            if weight != 0:
+                total += weight * part
+            part = tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
+        example += tl.where(last, 1, 0)
         step = tl.where(last, 0, step + 1)
     p = i * BLOCK_P + tl.arange(0, BLOCK_P)
     d, exists = columns_of(j, right[4], columns, WAY, BLOCK_D)
@@ -246,31 +239,30 @@ def fold_kernel(total_ptr, partial_ptr, splits, size, BLOCK: tl.constexpr):
 
 def add_products_(total: Tensor, factors: Factors, weights: Tensor) -> Tensor:
     (left, right, _, zeros), (taps, patch, way), size = factors, patches(factors), len(weights)
-    tiling, values = SUM[left.itemsize], total.numel()
-    down, across, options = _tiles(factors, tiling)
-    if not (size and values):
-        return total
-    slots = _processors(total.device) * max(8 // tiling.warps, 1)  # Its registers leave room for eight warps.
-    share = _share(size, factors.sizes[0], down * across, slots)
-    partial = total.new_empty(min(math.ceil(size / share), max(_PARTIAL_VALUES // values, 1)), values)
-    for first in range(0, size, share * len(partial)):
-        splits = min(math.ceil((size - first) / share), len(partial))
-        sum_kernel[(splits * down * across,)](
+    down, across, options = _tiles(factors, SUM[left.itemsize])
+    if size and total.numel():
+        share = _share(size, factors.sizes[0], down * across, _processors(total.device))
+        partial = total.new_empty(math.ceil(size / share), total.numel())
+        sum_kernel[(len(partial) * down * across,)](
             operand(left, zeros[0]), operand(right, zeros[1]), taps, patch, weights.contiguous(), partial,
-            first, size, share, *factors.sizes, across, WAY=way, **options,
+            size, share, *factors.sizes, across, WAY=way, **options,
         )  # fmt: skip
-        fold_kernel[(math.ceil(values / FOLD["BLOCK"]),)](total, partial, splits, values, **FOLD)
+        grid = (math.ceil(total.numel() / FOLD["BLOCK"]),)
+        fold_kernel[grid](total, partial, len(partial), total.numel(), **FOLD)
     return total
 
 
 @lru_cache(maxsize=4096)
-def _share(size: int, length: int, tiles: int, slots: int) -> int:
+def _share(size: int, length: int, tiles: int, processors: int) -> int:
     """Examples for each program. A weight's tiles alone seldom fill the card in whole waves."""
 
     def time(share: int) -> int:
-        return math.ceil(tiles * math.ceil(size / share) / slots) * (share * max(length, 16) + _SPLIT_TOKENS)
+        return math.ceil(tiles * math.ceil(size / share) / processors) * (
+            share * max(length, 16) + _SPLIT_TOKENS
+        )
 
-    return min(range(1, min(max(_MOST_TOKENS // length, 1), _MOST_SHARE.value, size) + 1), key=time)
+    most = _MOST_SPLITS if tiles < 4 * processors else 1  # A large weight's partial sums would be large.
+    return min((math.ceil(size / splits) for splits in range(1, most + 1)), key=time)
 
 
 @cache

@@ -10,12 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpsgd.kernels.operands import ALIGNMENT, FEW_CHANNELS, Factors
+from dpsgd.kernels.operands import ALIGNMENT, Factors
 
 # How a block of the right factor's columns is found.
 PLAIN, IN_ONE_TAP, ACROSS_TAPS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_FEW_CHANNELS = 32
 PACK = {"BLOCK_T": 64, "BLOCK_D": 64}
 
 
@@ -27,7 +28,7 @@ def patches(factors: Factors) -> tuple[Tensor | None, int, int]:
     """The table of taps, how many a patch has, and the way to load them."""
     if factors.taps is None:
         return None, 1, PLAIN.value
-    way = ACROSS_TAPS if factors.right.shape[2] < FEW_CHANNELS else IN_ONE_TAP
+    way = ACROSS_TAPS if factors.right.shape[2] < _FEW_CHANNELS else IN_ONE_TAP
     return factors.taps, factors.taps.shape[1], way.value
 
 

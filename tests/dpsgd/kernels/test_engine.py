@@ -47,11 +47,6 @@ def test_zoo_models_match_a_loop(name):
     assert all(c.triton for c in used)
 
 
-def test_a_large_patch_of_few_channels():
-    model, batch = nn.Conv2d(3, 40, 14, 14), (torch.randn(2, 3, 28, 14), torch.randn(2, 40, 2, 1))
-    assert_matches_loop(*moved(model, batch, chosen_gradient, DEVICE), tolerance=1e-4)
-
-
 def case(name, size, dtype):
     model, x_shape, grad_shape = MODELS[name]()
     batch = torch.randn(size, *x_shape), torch.randn(size, *grad_shape)
