@@ -23,9 +23,8 @@ _WEIGHT_MULTIPLE = 4
 _ENOUGH_EXAMPLES = 32
 _FIRST_BATCH = 3  # Examples in the physical batch that measures memory for a new shape.
 _GPU_SHARE = 2 / 3  # Of the free memory. The rest is for temporaries, and for what the optimizer allocates.
-_SIZE_BITS = (
-    6  # On a GPU, sizes are rounded up to this many significant bits, which wastes under 2% on average.
-)
+# On a GPU, sizes are rounded up to this many significant bits, which wastes under 2% on average.
+_SIZE_BITS = 6
 
 
 class Room(NamedTuple):

@@ -48,7 +48,7 @@ SUM = {2: Tiling(128, 128, 64, 8, 3), 4: Tiling(64, 64, 32, 4, 3)}
 FOLD = {"BLOCK": 1024}
 
 _FLOAT32 = torch.finfo(torch.float32)
-_SPLIT_TOKENS = 900  # Writing a partial sum and reading it back takes as long as this many tokens.
+_SPLIT_TOKENS = 900  # An estimate, in tokens, of the time to write a partial sum and read it back.
 _MOST_SPLITS = 32
 
 
