@@ -14,6 +14,7 @@ from accountants.events import (
     Composed,
     Event,
     RandomizedResponse,
+    compose,
     depth,
     neighbours,
     tally,
@@ -102,7 +103,7 @@ class Ledger:
             neighbours=neighbours,
         )
         self._record, self._path = Record(terms), None if path is None else _resolved(path)
-        self._own: dict[int, Reservation] = {}
+        self._own: dict[int, list[Reservation]] = {}
         self._lock = threading.RLock()
         if self._path is None:
             return
@@ -149,7 +150,10 @@ class Ledger:
         """What has been spent so far. Another program's plan counts in full."""
         record = self._current()
         planned = _planned(record)
-        spent = [self._own[i].spent if i in self._own else event for i, event in enumerate(planned)]
+        spent = [
+            compose(part.spent for part in self._own[i]) if i in self._own else event
+            for i, event in enumerate(planned)
+        ]
         # Each bound has its own slack, and a part of the plan never costs more than the whole.
         return min(_reading(record, spent), _reading(record, planned))
 
@@ -182,14 +186,22 @@ class Ledger:
 
     def reserve(self, event: Event, *, steps: int, seeded: bool = False) -> Reservation:
         """Set aside ``event * steps`` for good, to be spent a step at a time."""
-        charge = Charge(event, checks.whole("steps", steps, least=1), bool(seeded))
+        return self.reserve_together([(event, steps)], seeded=seeded)[0]
+
+    def reserve_together(
+        self, plans: Sequence[tuple[Event, int]], *, seeded: bool = False
+    ) -> list[Reservation]:
+        """Set aside several (event, steps) plans as one charge, so that all of them fit or none is recorded."""
+        parts = [Charge(event, checks.whole("steps", steps, least=1), bool(seeded)) for event, steps in plans]
+        checks.whole("the number of plans", len(parts), least=1)
+        charge = parts[0] if len(parts) == 1 else Charge(compose(p.planned for p in parts), 1, bool(seeded))
         with self._lock, nullcontext() if self._path is None else storage.locked(self._path):
             record = self._with(charge)
             if self._path is not None:
                 storage.write(self._path, record)
             self._record, position = record, len(record.charges) - 1
-            self._own[position] = Reservation(charge, position)
-            return self._own[position]
+            self._own[position] = [Reservation(part, position) for part in parts]
+            return list(self._own[position])
 
     def _current(self) -> Record:
         with self._lock:

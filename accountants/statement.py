@@ -39,12 +39,15 @@ class Statement:
     neighbours: str = ADD_OR_REMOVE
     adaptive: bool = False
     responses: bool = False  # Whether any charge is a randomized response.
+    people: bool = False  # Whether the unit is all the rows with one id.
+    notes: tuple[str, ...] = ()  # What the method assumes, beyond the rest.
 
     @property
     def guarantee(self) -> str:
         if self.epsilon == math.inf:
             return "There is no privacy guarantee: epsilon is infinite."
-        change = "adding or removing one row of the training data"
+        unit = "one person's rows" if self.people else "one row"
+        change = f"adding or removing {unit} of the training data"
         if self.neighbours != ADD_OR_REMOVE:
             change = (
                 "replacing one row of the training data by a blank that adds nothing (zero-out neighbours)"
@@ -62,12 +65,13 @@ class Statement:
             f"The number of rows, {self.units}, is treated as public.": self.units is not None,
             "The number of rows is treated as public.": self.units is None
             and self.neighbours != ADD_OR_REMOVE,
-            "The unit is a row: a person who has several rows is protected less.": True,
+            "The unit is a row: a person who has several rows is protected less.": not self.people,
+            "The unit is all the rows with one id: a person with several ids is protected less.": self.people,
             "Randomized responses hide what each person answered, and not who answered.": self.responses,
             "Epsilon is the whole budget, as charges could depend on earlier answers.": self.adaptive,
             "A seed was set. The guarantee holds only while the seed is secret.": self.seeded,
         }
-        return tuple(text for text, applies in assumed.items() if applies)
+        return tuple(text for text, applies in assumed.items() if applies) + self.notes
 
     @property
     def not_covered(self) -> tuple[str, ...]:
@@ -78,7 +82,7 @@ class Statement:
         return {
             "epsilon": self.epsilon if self.epsilon < math.inf else None,
             "delta": self.delta,
-            "unit": "row",
+            "unit": "person" if self.people else "row",
             "units": self.units,
             "neighbours": f"{self.neighbours} one unit"
             + ", or change a randomized response" * self.responses,

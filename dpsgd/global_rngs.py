@@ -4,19 +4,16 @@ Whoever knows their seeds knows which mask each position in the batch gets. Remo
 shifts the masks of all the rest, and moves the sum by many times the clipping bound.
 """
 
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-from numpy.random import mtrand
 
 from accountants import SecureRandom
 
 # Where the Mersenne Twister's 624 words lie in the state of torch's CPU generator.
 _STATE_BYTES, _TWISTER = 5056, slice(24, 24 + 624 * 8)
-_SPARE = np.random.MT19937()
 
 
 def generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
@@ -48,18 +45,3 @@ def secret_torch_rngs(rng: SecureRandom, devices: Iterable[torch.device]) -> Ite
     finally:
         for generator, state in saved:
             generator.set_state(state)
-
-
-@contextmanager
-def seeded_python_rngs(key: bytes) -> Iterator[None]:
-    """Fork ``random`` and ``numpy.random``, and reseed them from the halves of a 64-byte ``key``."""
-    # NumPy takes long to copy a state out and back in, so its generator is exchanged for a spare one.
-    python_state, numpy_generator = random.getstate(), mtrand.get_bit_generator()
-    try:
-        random.seed(key[:32])
-        mtrand.set_bit_generator(_SPARE)
-        np.random.seed(np.frombuffer(key[32:], np.uint32))
-        yield
-    finally:
-        random.setstate(python_state)
-        mtrand.set_bit_generator(numpy_generator)

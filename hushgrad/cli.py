@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from hushgrad import __version__
-from hushgrad.config import DEFAULT_PRESET, load_config, presets
+from hushgrad.config import DEFAULT_PATE_PRESET, DEFAULT_PRESET, load_config, load_pate_config, presets
 from hushgrad.errors import UserError
 from hushgrad.output import check_out
 
@@ -32,33 +32,64 @@ def _root(
     """Train PyTorch models with differential privacy."""
 
 
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for release/ and private/.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.", show_default=False)
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the run in DIR once this one has finished.")
+]
+
+
+def _source(command: str) -> Any:
+    return typer.Argument(metavar="PRESET|FILE.yaml", help=f"Presets: {', '.join(presets(command))}.")
+
+
+def _settings(source: str, overrides: list[str] | None, default: str) -> tuple[str, list[str]]:
+    if "=" in source and not Path(source).is_file():
+        return default, [source, *(overrides or [])]
+    return source, overrides or []
+
+
 @app.command(
     short_help="Train a model by DP-SGD.",
     epilog="Example: hushgrad train digits privacy.epsilon=8 --out runs/digits",
 )
 def train(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for release/ and private/.")],
-    source: Annotated[
-        str, typer.Argument(metavar="PRESET|FILE.yaml", help=f"Presets: {', '.join(presets())}.")
-    ] = DEFAULT_PRESET,
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.", show_default=False)
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the run in DIR once this one has finished.")
-    ] = False,
+    out: Out,
+    source: Annotated[str, _source("train")] = DEFAULT_PRESET,
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a model by DP-SGD, and write what may be published to DIR/release."""
-    overrides = overrides or []
-    if "=" in source and not Path(source).is_file():
-        source, overrides = DEFAULT_PRESET, [source, *overrides]
-    config = load_config(source, overrides)
-    out = out.expanduser()
-    check_out(out, overwrite=overwrite)
+    config = load_config(*_settings(source, overrides, DEFAULT_PRESET))
+    check_out(out := out.expanduser(), overwrite=overwrite)
 
     from hushgrad.train import train
 
     train(config, out, overwrite=overwrite)
+
+
+@app.command(
+    short_help="Train a student by PATE.",
+    epilog="Example: hushgrad pate pate-digits privacy.epsilon=8 --out runs/pate-digits",
+)
+def pate(
+    out: Out,
+    source: Annotated[str, _source("pate")] = DEFAULT_PATE_PRESET,
+    overrides: Overrides = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train teachers, then a student on their noisy votes, and write what may be published to DIR/release.
+
+    After an interruption, the same command goes on from the teachers that had finished.
+    """
+    config = load_pate_config(*_settings(source, overrides, DEFAULT_PATE_PRESET))
+    check_out(out := out.expanduser(), overwrite=overwrite)
+
+    from hushgrad.teaching.run import run
+
+    run(config, out, overwrite=overwrite)
 
 
 _NOISE = typer.Option(

@@ -5,6 +5,7 @@ Values stay text until the schema parses them. So YAML's own guesses never apply
 """
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, Field, fields, is_dataclass
 from pathlib import Path
@@ -13,9 +14,9 @@ from typing import Any, NamedTuple
 import yaml
 
 from hushgrad.errors import UserError, suggest
-from hushgrad.schema import Config
+from hushgrad.schema import Config, PateConfig
 
-DEFAULT_PRESET = "digits"
+DEFAULT_PRESET, DEFAULT_PATE_PRESET = "digits", "pate-digits"
 
 _MAX_BYTES = 1 << 18
 _NULLS = ("", "~", "null", "none")
@@ -34,43 +35,47 @@ def _keys(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
             yield prefix + field.name, field
 
 
-KEYS = dict(_keys(Config))
-_SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}
+class _Command:
+    """The keys and the presets of one command."""
+
+    def __init__(self, name: str, schema: Any, prefix: str) -> None:
+        self.name, self.schema, self.prefix = name, schema, prefix  # Of its presets' names.
+        self.keys = dict(_keys(schema))
+        self.sections = {key.partition(".")[0] for key in self.keys if "." in key}
+
+    @property
+    def other(self) -> "_Command":
+        return _PATE if self is _TRAIN else _TRAIN
 
 
-def presets() -> dict[str, Path]:
+_TRAIN, _PATE = _Command("train", Config, ""), _Command("pate", PateConfig, "pate-")
+KEYS, PATE_KEYS = _TRAIN.keys, _PATE.keys
+
+
+def presets(command: str = "train") -> dict[str, Path]:
     # Inside the package when installed from a wheel, and beside it in a checkout.
     package = Path(__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    every = {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
+    return {
+        name: path for name, path in every.items() if name.startswith(_PATE.prefix) == (command == "pate")
+    }
 
 
 def load_config(source: str | Path = DEFAULT_PRESET, overrides: Sequence[str] = ()) -> Config:
     """The checked config for a preset's name or a YAML file. Raises :class:`UserError`."""
-    known = presets()
-    if source in known:
-        own = {"preset": _Entry(str(source), "")}
-    elif Path(source).exists() or Path(source).suffix:
-        own = _read(Path(source))
-    else:
-        raise UserError(f"{str(source)!r} is neither a preset nor a file; {suggest(str(source), known)}")
-    entries = own | _parse_overrides(overrides)
-
-    named = entries.pop("preset", None)
-    if named is None and "privacy.epsilon" not in entries:
-        raise UserError(f"{source} does not set privacy.epsilon; set it, or name a preset to take it from")
-    # Without a named preset, a file starts from the one for its data.
-    data = _parse("data.name", entries["data.name"]) if "data.name" in entries else DEFAULT_PRESET
-    base = named.text if named else data
-    if base not in known:
-        raise UserError(f"{named.where if named else ''}preset is {base!r}; {suggest(base, known)}")
-    return _build(Config, "", _read(known[base]) | entries)
+    return _load(_TRAIN, source, overrides)
 
 
-def as_dict(config: Config) -> dict[str, Any]:
+def load_pate_config(source: str | Path = DEFAULT_PATE_PRESET, overrides: Sequence[str] = ()) -> PateConfig:
+    """As :func:`load_config`, for ``hushgrad pate``."""
+    return _load(_PATE, source, overrides)
+
+
+def as_dict(config: Config | PateConfig) -> dict[str, Any]:
     """Every key with its value."""
     values = {}
-    for key in KEYS:
+    for key, _ in _keys(config):
         value: Any = config
         for part in key.split("."):
             value = getattr(value, part)
@@ -78,19 +83,47 @@ def as_dict(config: Config) -> dict[str, Any]:
     return values
 
 
-def _build(schema: Any, prefix: str, entries: dict[str, _Entry]) -> Any:
+def _load(command: _Command, source: str | Path, overrides: Sequence[str]) -> Any:
+    known = presets(command.name)
+    if source in known:
+        own = {"preset": _Entry(str(source), "")}
+    elif Path(source).exists() or Path(source).suffix:
+        own = _read(command, Path(source))
+    else:
+        raise UserError(
+            f"{str(source)!r} is neither a preset nor a file{_not_a_preset(command, str(source))}"
+        )
+    entries = own | _parse_overrides(command, overrides)
+
+    named = entries.pop("preset", None)
+    if named is None and "privacy.epsilon" not in entries:
+        raise UserError(f"{source} does not set privacy.epsilon; set it, or name a preset to take it from")
+    # Without a named preset, a file starts from the one for its data.
+    data = _parse(command, "data.name", entries["data.name"]) if "data.name" in entries else DEFAULT_PRESET
+    base = named.text if named else command.prefix + data
+    if base not in known:
+        raise UserError(f"{named.where if named else ''}preset is {base!r}{_not_a_preset(command, base)}")
+    return _build(command, command.schema, "", _read(command, known[base]) | entries)
+
+
+def _not_a_preset(command: _Command, name: str) -> str:
+    theirs = f" (it belongs to hushgrad {command.other.name})" if name in presets(command.other.name) else ""
+    return f"{theirs}; {suggest(name, presets(command.name))}"
+
+
+def _build(command: _Command, schema: Any, prefix: str, entries: dict[str, _Entry]) -> Any:
     values = {}
     for field in fields(schema):
         key = prefix + field.name
         if is_dataclass(field.type):
-            values[field.name] = _build(field.type, f"{key}.", entries)
+            values[field.name] = _build(command, field.type, f"{key}.", entries)
         elif key in entries or field.default is MISSING:
-            values[field.name] = _parse(key, entries.get(key, _Entry("", "")))
+            values[field.name] = _parse(command, key, entries.get(key, _Entry("", "")))
     return schema(**values)
 
 
-def _parse(key: str, entry: _Entry) -> Any:
-    field, text = KEYS[key], entry.text.strip()
+def _parse(command: _Command, key: str, entry: _Entry) -> Any:
+    field, text = command.keys[key], entry.text.strip()
     if text.lower() in _NULLS and field.default is None:
         return None
     try:
@@ -99,39 +132,45 @@ def _parse(key: str, entry: _Entry) -> Any:
         raise UserError(f"{entry.where}{key} is {repr(text[:80]) if text else 'empty'}; {fix}") from None
 
 
-def _add(entries: dict[str, _Entry], key: str, entry: _Entry) -> None:
-    if key in _SECTIONS:
-        example = next(known for known in KEYS if known.startswith(f"{key}."))
+def _add(command: _Command, entries: dict[str, _Entry], key: str, entry: _Entry) -> None:
+    if key in command.sections:
+        example = next(known for known in command.keys if known.startswith(f"{key}."))
         raise UserError(f"{entry.where}{key} is a section, not a value; set a key in it, such as {example}")
-    if key not in KEYS and key != "preset":
-        raise UserError(f"{entry.where}unknown key {key[:80]!r}; did you mean {_nearest(key)}?")
+    if key not in command.keys and key != "preset":
+        raise _unknown(command, entry.where, key, f"did you mean {_nearest(command, key)}?")
     if key in entries:
         raise UserError(f"{entry.where}duplicate key {key}; keep one of the two")
     entries[key] = entry
 
 
-def _nearest(key: str) -> str:
+def _unknown(command: _Command, where: str, key: str, fix: str) -> UserError:
+    if key in command.other.keys or key in command.other.sections:
+        fix = f"it belongs to hushgrad {command.other.name}, so run that, or remove it"
+    return UserError(f"{where}unknown key {key[:80]!r}; {fix}")
+
+
+def _nearest(command: _Command, key: str) -> str:
+    key = re.sub(r"(^|\.)lr$", r"\1learning_rate", key)
+
     def likeness(known: str) -> float:
         # The last part counts most, so that a key in the wrong section is found.
         pairs = [(key, known), *[(key.rpartition(".")[2], known.rpartition(".")[2])] * 2]
         return sum(difflib.SequenceMatcher(None, a[:80].lower(), b).ratio() for a, b in pairs)
 
-    return (
-        "training.learning_rate" if key.rpartition(".")[2] == "lr" else max([*KEYS, "preset"], key=likeness)
-    )
+    return max([*command.keys, "preset"], key=likeness)
 
 
-def _parse_overrides(overrides: Sequence[str]) -> dict[str, _Entry]:
+def _parse_overrides(command: _Command, overrides: Sequence[str]) -> dict[str, _Entry]:
     entries: dict[str, _Entry] = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"{override!r} is not an override; write key=value, as in privacy.epsilon=3")
-        _add(entries, key.strip(), _Entry(text, ""))
+        _add(command, entries, key.strip(), _Entry(text, ""))
     return entries
 
 
-def _read(path: Path) -> dict[str, _Entry]:
+def _read(command: _Command, path: Path) -> dict[str, _Entry]:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -148,9 +187,11 @@ def _read(path: Path) -> dict[str, _Entry]:
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError):
         raise UserError(f"{path} is not YAML text; save it as plain text in UTF-8") from None
     if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path} holds no keys; write lines such as 'preset: {DEFAULT_PRESET}'")
+        raise UserError(
+            f"{path} holds no keys; write lines such as 'preset: {command.prefix}{DEFAULT_PRESET}'"
+        )
     entries: dict[str, _Entry] = {}
-    _collect(root, "", path, entries)
+    _collect(command, root, "", path, entries)
     return entries
 
 
@@ -166,7 +207,9 @@ def _decode(raw: bytes) -> str:
     return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
 
 
-def _collect(mapping: yaml.MappingNode, prefix: str, path: Path, entries: dict[str, _Entry]) -> None:
+def _collect(
+    command: _Command, mapping: yaml.MappingNode, prefix: str, path: Path, entries: dict[str, _Entry]
+) -> None:
     sections = set()
     for name, node in mapping.value:
         where = f"{path}, line {name.start_mark.line + 1}: "
@@ -174,17 +217,19 @@ def _collect(mapping: yaml.MappingNode, prefix: str, path: Path, entries: dict[s
             raise UserError(f"{where}a key must be a plain word")
         key = prefix + name.value
         empty = isinstance(node, yaml.ScalarNode) and node.value.lower() in _NULLS
-        if key in _SECTIONS and (empty or isinstance(node, yaml.MappingNode)):
+        if key in command.sections and (empty or isinstance(node, yaml.MappingNode)):
             if key in sections:
                 raise UserError(f"{where}duplicate key {key}; merge the two sections")
             sections.add(key)
             if not empty:
-                _collect(node, f"{key}.", path, entries)
+                _collect(command, node, f"{key}.", path, entries)
         elif isinstance(node, yaml.ScalarNode):
-            _add(entries, key, _Entry(node.value, where))
-        elif not prefix and key not in KEYS and isinstance(node, yaml.MappingNode) and key != "preset":
-            raise UserError(f"{where}unknown key {key[:80]!r}; {suggest(key, sorted(_SECTIONS))}")
+            _add(command, entries, key, _Entry(node.value, where))
+        elif (
+            not prefix and key not in command.keys and isinstance(node, yaml.MappingNode) and key != "preset"
+        ):
+            raise _unknown(command, where, key, suggest(key, sorted(command.sections)))
         else:
-            _add(entries, key, _Entry("", where))
+            _add(command, entries, key, _Entry("", where))
             kind = "list" if isinstance(node, yaml.SequenceNode) else "mapping"
             raise UserError(f"{where}{key} is a {kind}; it must be a single value")

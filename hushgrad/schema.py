@@ -72,6 +72,8 @@ def _key(parser: Parser, default: Any = MISSING) -> Any:
 
 
 _POSITIVE = _number("above 0", lambda x: x > 0)
+_SHARE = _number("from 0 to 1", lambda x: 0 <= x <= 1)
+_NOISE = _number("from 0.001 to 1e9", lambda x: 1e-3 <= x <= 1e9)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +89,13 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Privacy:
+class Budget:
     epsilon: float = _key(_POSITIVE)
     delta: float = _key(_number("above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Privacy(Budget):
     max_grad_norm: float = _key(_number("from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12))
     clipping: str = _key(_choice("flat", "per_layer", "automatic"), "flat")
     units: int | None = _key(_integer(1, 10**12), None)
@@ -102,8 +108,8 @@ class Training:
     learning_rate: float = _key(_number("above 0, up to 1e12", lambda x: 0 < x <= 1e12))
     optimizer: str = _key(_choice("sgd", "adam"), "sgd")
     momentum: float = _key(_number("from 0 to below 1", lambda x: 0 <= x < 1), 0.9)
-    weight_decay: float = _key(_number("from 0 to 1", lambda x: 0 <= x <= 1), 0.0)
-    cooldown: float = _key(_number("from 0 to 1", lambda x: 0 <= x <= 1), 0.0)
+    weight_decay: float = _key(_SHARE, 0.0)
+    cooldown: float = _key(_SHARE, 0.0)
     physical_batch_size: int | None = _key(_integer(1), None)
     device: str = _key(_device, "auto")
     cuda_graphs: bool | None = _key(_switch, None)
@@ -115,4 +121,74 @@ class Config:
     model: Model
     privacy: Privacy
     training: Training
+    seed: int | None = _key(_integer(0), None)
+
+
+# hushgrad pate
+
+
+@dataclass(frozen=True, kw_only=True)
+class PateData(Data):
+    public: float = _key(_SHARE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    name: str = _key(_choice("pixels", "scattering"))
+    components: int | None = _key(_integer(2, 4096), None)
+    whitening: float = _key(_SHARE, 0.25)
+    cache: bool = _key(_switch, True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learner:
+    model: str = _key(_choice("kernel", "linear", "mlp", "cnn"))
+    ridge: float = _key(_number("from 1e-4 to 1e4", lambda x: 1e-4 <= x <= 1e4))
+    hidden: int = _key(_integer(1, 65536), 32)
+    steps: int = _key(_integer(1, 10**8), 300)
+    batch_size: int = _key(_integer(1, 65536), 32)
+    learning_rate: float = _key(_number("above 0, up to 100", lambda x: 0 < x <= 100), 0.01)
+    shift: int = _key(_integer(0, 7), 0)
+    device: str = _key(_device, "auto")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teachers(Learner):
+    count: int | None = _key(_integer(1, 10**7), None)
+    jobs: int | None = _key(_integer(1, 1024), None)
+    stack: int | None = _key(_integer(1, 65536), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Student(Learner):
+    selection: str = _key(_choice("clusters", "random"), "clusters")
+    semi_supervised: str = _key(_choice("spreading", "self-training", "auto", "none"), "spreading")
+    neighbours: int = _key(_integer(1, 1000), 10)
+    graph: str = _key(_choice("features", "scattering"), "features")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aggregator:
+    name: str = _key(_choice("lnmax", "gnmax", "confident", "interactive"), "gnmax")
+    queries: int | None = _key(_integer(1, 10**9), None)
+    noise: float | None = _key(_NOISE, None)
+    answers: int | None = _key(_integer(1, 10**9), None)
+    threshold: float | None = _key(_SHARE, None)
+    threshold_noise: float | None = _key(_NOISE, None)
+    confidence: float | None = _key(_SHARE, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatePrivacy(Budget):
+    data_dependent: bool = _key(_switch, False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PateConfig:
+    data: PateData
+    features: Features
+    teachers: Teachers
+    aggregator: Aggregator
+    student: Student
+    privacy: PatePrivacy
     seed: int | None = _key(_integer(0), None)

@@ -12,9 +12,10 @@ from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from accountants.global_rngs import seeded_python_rngs
 from dpsgd.clipping.guard import Guard
 from dpsgd.errors import UnsafeModel
-from dpsgd.global_rngs import generators, seeded_python_rngs
+from dpsgd.global_rngs import generators
 from dpsgd.transfers import capturing, held
 
 LossFn = Callable[[Any, Any], Tensor]

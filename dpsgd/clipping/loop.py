@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
+from accountants.global_rngs import seeded_python_rngs
 from dpsgd.batches import Batch
 from dpsgd.clipping.forward import Forward, Problem
 from dpsgd.clipping.graph import nodes
-from dpsgd.global_rngs import seeded_python_rngs
 
 _BACKWARD = frozenset([Tensor.backward, torch.autograd.backward])
 _BATCH_NORMS = frozenset([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm])

@@ -1,0 +1,1 @@
+"""``hushgrad pate``: its models, its plan, its plots and its run."""

@@ -1,0 +1,81 @@
+"""Turning shards into ballots. Estimators are fitted here, in parallel; ``stacks`` does networks."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import joblib
+
+from pate import rows
+from pate.histograms import Ints
+from pate.learners import Classes, Fitted, own_generators
+from pate.rows import Rows
+
+
+class Shard(NamedTuple):
+    """All that one teacher gets, beyond what is public."""
+
+    x: Rows
+    y: Ints
+    key: bytes  # 64 bytes, for its randomness.
+
+
+class Task(NamedTuple):
+    """What every teacher gets. It is all public."""
+
+    model: Any
+    features: Any
+    classes: Classes
+    queries: Rows  # Already through ``features``.
+
+    def transformed(self, shard: Shard) -> Rows:
+        """By itself and through its own copy, so that not even rounding depends on another shard."""
+        if self.features is None:
+            return shard.x
+        with own_generators(shard.key):
+            return copy.deepcopy(self.features).transform(shard.x)
+
+
+Outcomes = Iterator[tuple[int, Ints | None]]  # A teacher, and its class for each query unless it failed.
+
+
+class Estimators:
+    def __init__(self, task: Task, stand_in: Shard, *, jobs: int) -> None:
+        self._task, self._jobs = task, jobs
+        self._rehearsal = _cast(task, stand_in)
+
+    def identity(self) -> tuple[Any, ...]:
+        """Code has no hash, so this has what it does as well."""
+        return self._task.model, self._rehearsal.tolist()
+
+    def run(self, teachers: Sequence[int], shard_of: Callable[[int], Shard], num_teachers: int) -> Outcomes:
+        # Processes, as threads would share the global generators; and no shard is spilled to a temporary file.
+        parallel = joblib.Parallel(
+            self._jobs, backend="loky", return_as="generator_unordered", max_nbytes=None
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", ".*tasks.*", module="joblib"
+            )  # Of those that an interruption drops.
+            yield from parallel(
+                joblib.delayed(_try)(self._task, index, shard_of(index)) for index in teachers
+            )
+
+
+def _cast(task: Task, shard: Shard) -> Ints:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        own_generators(shard.key),
+    ):  # A warning would describe the shard.
+        fitted = Fitted(task.model, task.transformed(shard), shard.y, classes=task.classes, key=shard.key)
+        return fitted.predict(rows.copied(task.queries))
+
+
+def _try(task: Task, teacher: int, shard: Shard) -> tuple[int, Ints | None]:
+    try:
+        return teacher, _cast(task, shard) if len(shard.y) else None
+    except MemoryError:  # Another teacher's shard could be the cause.
+        raise
+    except Exception:
+        return teacher, None
