@@ -11,9 +11,10 @@ from torch import nn
 
 import pate
 from hushgrad.models import classifier
+from hushgrad.teaching.models import network
 from pate import analysis
 
-CLASSES, QUERIES, BATCH, RATE = 10, 150, 32, 0.01
+CLASSES, QUERIES, BATCH, RATE = 10, 150, 32, 0.003
 # Each network's factory, and the shape of a row.
 NETWORKS = {
     "64-32-10": (lambda: classifier("mlp", inputs=64, hidden=32), (64,)),
@@ -23,7 +24,8 @@ NETWORKS = {
         lambda: nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, CLASSES)),
         (1, 8, 8),
     ),
-    "tanh-cnn": (lambda: classifier("cnn", inputs=784, hidden=32), (1, 28, 28)),
+    "strided-cnn": (lambda: network("cnn", inputs=784, hidden=32), (1, 28, 28)),
+    "pooled-cnn": (lambda: classifier("cnn", inputs=784, hidden=32), (1, 28, 28)),
 }
 
 

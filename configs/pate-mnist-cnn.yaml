@@ -4,6 +4,7 @@ data:
   public: 0.9
 features:
   name: pixels
+  components: null
 teachers:
   model: cnn
   ridge: 0.01

@@ -38,7 +38,8 @@ class Networks:
             self._signature = training.scores_alone(brief, module, few)
         check_scores(tuple(self._signature.shape), len(few), len(task.classes))
         self.size = self._network.stack or self._fitting(module)
-        if self.size > 1 and (reason := self._unstackable(brief, few)):
+        self._channels_last = self.size > 1 and few.ndim == 4 and not self._unstackable(brief, few, True)
+        if self.size > 1 and not self._channels_last and (reason := self._unstackable(brief, few, False)):
             warnings.warn(f"teachers train one at a time, which is slower, as {reason}", stacklevel=2)
             self.size = 1
 
@@ -83,7 +84,9 @@ class Networks:
                 parts = iter([training.scores_alone(self._network, modules[0], self._queries.clone())[None]])
         else:
             every = [lessons.get(place, self._stand_in) for place in range(len(modules))]
-            parts = training.scores_stacked(self._network, modules, every, self._queries.clone())
+            parts = training.scores_stacked(
+                self._network, modules, every, self._queries.clone(), channels_last=self._channels_last
+            )
         with own_generators(self._stand_in.key):  # Python's and NumPy's give a whole stack the same draws.
             picks = torch.cat([part.argmax(2).where(part.isfinite().all(2), -1) for part in parts], 1).numpy()
         return {place: picks[place] for place in lessons if picks[place].min() >= 0}
@@ -111,14 +114,21 @@ class Networks:
         room = _CPU_BYTES if torch.device(self._network.device).type == "cpu" else _CARD_BYTES
         return max(1, min(room // used, _MOST_STACKED))
 
-    def _unstackable(self, brief: Network, few: Tensor) -> str | None:
+    def _unstackable(self, brief: Network, few: Tensor, channels_last: bool) -> str | None:
         """Two steps of a stack of two must agree with the same two steps taken alone."""
         gentle = replace(brief, optimizer="sgd", learning_rate=min(brief.learning_rate, 0.01))
         lessons = [self._stand_in, self._stand_in._replace(key=self._stand_in.key[::-1])]
         modules = [self._build(lesson.key) for lesson in lessons]
         with warnings.catch_warnings(action="ignore"), own_generators(self._stand_in.key):
             try:
-                stacked = torch.cat(list(training.scores_stacked(gentle, modules, lessons, few.clone())), 1)
+                stacked = torch.cat(
+                    list(
+                        training.scores_stacked(
+                            gentle, modules, lessons, few.clone(), channels_last=channels_last
+                        )
+                    ),
+                    1,
+                )
             except Exception as error:
                 return f"vmap cannot stack the model ({str(error).partition('. ')[0][:200]})"
             for module, lesson, found in zip(modules, lessons, stacked, strict=True):

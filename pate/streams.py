@@ -51,7 +51,7 @@ class OwnStreams(TorchFunctionMode):
                 shape = args[0] if isinstance(args[0], Sequence) else args
                 return self._floats(func is torch.randn, shape, **kwargs)
             if func is torch.randint and len(args) > 1:
-                low, high, shape = (0, *args)[-3:]
+                low, high, shape = args if len(args) == 3 else (0, *args)
                 return self._draw(lambda stream: stream.integers(low, high, size=tuple(shape))).to(
                     kwargs.get("device") or "cpu", kwargs.get("dtype")
                 )

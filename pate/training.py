@@ -82,7 +82,12 @@ def scores_alone(network: Network, module: nn.Module, queries: Tensor) -> Tensor
 
 
 def scores_stacked(
-    network: Network, modules: Sequence[nn.Module], lessons: Sequence[Lesson], queries: Tensor
+    network: Network,
+    modules: Sequence[nn.Module],
+    lessons: Sequence[Lesson],
+    queries: Tensor,
+    *,
+    channels_last: bool,
 ) -> Iterator[Tensor]:
     """Train copies of ``modules`` together, and yield their (teachers, queries, classes) logits in parts."""
     template, device = copy.deepcopy(modules[0]), network.device
@@ -97,12 +102,21 @@ def scores_stacked(
 
     def forward(state: dict[str, Tensor], batch: Tensor, position: Tensor) -> Tensor:
         with OwnStreams(streams, position):
-            batch = _augmented(network, batch) if template.training else batch
             return logits_of(functional_call(template, state, (batch,)))
+
+    def augmented(batch: Tensor, position: Tensor) -> Tensor:
+        with OwnStreams(streams, position):
+            return _augmented(network, batch)
 
     def loss() -> Tensor:
         chosen = torch.from_numpy(starts + np.stack([next(each) for each in batches])).to(device)
         batch = x.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
+        if network.augment is not None:
+            batch = vmap(augmented)(batch, positions)
+        if (
+            channels_last
+        ):  # vmap makes teachers into groups of channels, and this halves their convolution's time.
+            batch = batch.permute(1, 3, 4, 0, 2).contiguous().permute(3, 0, 4, 1, 2)
         logits = vmap(forward)(parameters | buffers, batch, positions)
         # A sum over teachers, so that each gets the gradient of its own mean.
         return F.cross_entropy(logits.mT, y[chosen], reduction="sum") / network.batch_size

@@ -57,7 +57,7 @@ def learner(config: PateConfig, role: str) -> Any:
             )
     inputs = config.features.components or width(config)
     return pate.Network(
-        functools.partial(classifier, section.model, inputs=inputs, hidden=section.hidden),
+        functools.partial(network, section.model, inputs=inputs, hidden=section.hidden),
         steps=section.steps,
         batch_size=section.batch_size,
         learning_rate=section.learning_rate,
@@ -65,6 +65,17 @@ def learner(config: PateConfig, role: str) -> Any:
         device=str(choose_device(section.device, f"{role}.device")),
         stack=getattr(section, "stack", None),
     )
+
+
+def network(name: str, *, inputs: int, hidden: int) -> nn.Sequential:
+    if name != "cnn":
+        return classifier(name, inputs=inputs, hidden=hidden)
+    # Strides in place of pooling, which is slow in a stack.
+    return nn.Sequential(
+        nn.Conv2d(1, math.ceil(hidden / 2), 5, stride=2, padding=2), nn.ReLU(),
+        nn.Conv2d(math.ceil(hidden / 2), hidden, 3, stride=2), nn.ReLU(),
+        nn.Flatten(), nn.Linear(36 * hidden, CLASSES),
+    )  # fmt: skip
 
 
 def shifted(images: Tensor, most: int) -> Tensor:
@@ -134,7 +145,7 @@ def _assemble(about: dict[str, Any]) -> nn.Sequential:
     if about["model"] == "kernel":
         parts["student"] = _Kernel(about["anchors"], inputs)
     else:
-        parts["student"] = classifier(about["model"], inputs=inputs, hidden=about["hidden"])
+        parts["student"] = network(about["model"], inputs=inputs, hidden=about["hidden"])
     return nn.Sequential(parts)
 
 

@@ -1,0 +1,272 @@
+import gc
+import json
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.decomposition import PCA
+from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from torch import nn
+
+import pate
+from hushgrad.teaching.models import shifted
+from pate import Network, Teachers, training
+from pate.ballots import Ballots
+
+RNG = np.random.default_rng(0)
+X, QUERIES = RNG.normal(size=(120, 16)).astype(np.float32), RNG.normal(size=(70, 16)).astype(np.float32)
+Y, IDS = RNG.integers(3, size=120), np.arange(120) // 2  # Random labels, so that any change moves votes.
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 3))
+
+
+def cnn():
+    return nn.Sequential(
+        nn.Conv2d(1, 3, 2),
+        nn.Dropout2d(0.2),
+        nn.Conv2d(3, 5, 2),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.LazyLinear(3),
+    )
+
+
+class Branching(nn.Linear):
+    """vmap cannot stack it, and how much randomness it draws depends on the data."""
+
+    def forward(self, x):
+        return super().forward(nn.functional.rrelu(x, training=self.training) if x.sum() > 0 else x)
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 3)
+
+    def forward(self, x):
+        return self.table(x).sum(1)
+
+
+class Guesser(BaseEstimator):
+    """It draws from the global generator, once for each row, and writes to its input."""
+
+    def fit(self, x, y):
+        self.shift_ = np.random.random(len(x)).sum()
+        return self
+
+    def predict(self, x):
+        x += self.shift_
+        return (x[:, 0] * 100).astype(int) % 3
+
+
+SHARED = nn.Linear(16, 3)
+MODELS = {
+    "mlp": Network(mlp, steps=15, stack=4),
+    "cnn": Network(cnn, steps=15, augment=lambda x: shifted(x, 1) + 0.1 * torch.randn_like(x)),
+    "one module for all": Network(lambda: SHARED, steps=15, stack=1),
+    "branching": Network(lambda: Branching(16, 3), steps=15),
+    "forest": ExtraTreesClassifier(3),
+    "pipeline": make_pipeline(StandardScaler(copy=False), LogisticRegression()),
+    "regressor": KernelRidge(),
+    "guesser": Guesser(),
+}
+
+
+def cast(model, x, y, queries, folder, *, teachers=6, **more):
+    """Each teacher's ballot, as it was stored."""
+    made = Teachers(model, num_teachers=teachers, classes=range(3), folder=folder, jobs=1, seed=0)
+    votes, stored = made.vote(x, y, queries, **more), []
+    for path in sorted(folder.glob("teacher-*")):
+        stored.append(np.frombuffer(path.read_bytes()[-4 * len(queries) :], np.int32))
+    assert (np.eye(3)[stored].sum(axis=0) == votes).all()
+    return np.array(stored), made.private_failures
+
+
+@pytest.mark.filterwarnings("ignore:teachers train one at a time")
+@pytest.mark.parametrize("name", MODELS)
+def test_one_person_or_row_changes_one_teacher(name, tmp_path):
+    shape = (-1, 1, 4, 4) if name == "cnn" else (-1, 16)
+    x, queries, folders = X.reshape(shape), QUERIES.reshape(shape), (tmp_path / str(n) for n in range(9))
+
+    def ballots(x, y, ids):
+        return cast(MODELS[name], x, y, queries, next(folders), ids=ids)
+
+    base, failures = ballots(x, Y, IDS)
+    assert failures == 0
+    assert len(np.unique(base, axis=0)) == 6
+    others = [ballots(x[2:], Y[2:], IDS[2:])[0]]
+    for value in (np.nan, 3e38, 5.0):  # One new person, with many rows.
+        rows = np.concatenate([np.full_like(x[:50], value), x])
+        others.append(ballots(rows, np.append(Y[:50], Y), ["new"] * 50 + IDS.tolist())[0])
+    assert [(other != base).any(axis=1).sum() for other in others] == [1] * 4
+    assert (ballots(x, Y, None)[0] != ballots(x[1:], Y[1:], None)[0]).any(axis=1).sum() == 1
+
+
+def stack_scores(name, xs, **changes):
+    network = Network(**vars(MODELS[name]) | changes)
+    shape = (-1, 1, 4, 4) if name == "cnn" else (-1, 16)
+    queries, keys = torch.tensor(QUERIES).view(shape), [bytes([n]) * 64 for n in range(len(xs))]
+    modules = [training.build(network, key, queries[:2].numpy()) for key in keys]
+    lessons = [
+        training.lesson(modules[0], x.reshape(shape), Y[: len(x)], key)
+        for x, key in zip(xs, keys, strict=True)
+    ]
+    parts = training.scores_stacked(network, modules, lessons, queries, channels_last=name == "cnn")
+    return torch.cat(list(parts), 1), network, modules, lessons, queries
+
+
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_a_stack_is_a_loop_and_leaks_not_one_bit(name):
+    shards = [X[:7], X[7:50], X[50:]]
+    scores, network, modules, lessons, queries = stack_scores(name, shards, optimizer="sgd")
+    for found, module, lesson in zip(scores, modules, lessons, strict=True):
+        alone = training.scores_alone(network, training.train_alone(network, module, lesson), queries)
+        torch.testing.assert_close(found, alone, atol=1e-4, rtol=1e-4)
+    before = stack_scores(name, shards)[0]
+    for other in (X[:1], X * np.inf):
+        assert torch.equal(stack_scores(name, [shards[0], other, shards[2]])[0][::2], before[::2])
+
+
+def test_a_shard_that_makes_the_stack_raise_fails_alone(tmp_path):
+    tokens, network = RNG.integers(10, size=(120, 4)), Network(Lookup, steps=10)
+    base, _ = cast(network, tokens, Y, tokens[:40], tmp_path / "a", ids=IDS)
+    tokens[100:102] = -1000
+    other, failures = cast(network, tokens, Y, tokens[:40], tmp_path / "b", ids=IDS)
+    (changed,) = np.flatnonzero((base != other).any(axis=1))
+    assert failures == 1
+    assert (other[changed] == changed % 3).all()
+
+
+@pytest.mark.parametrize("model", [LogisticRegression(), Network(mlp, steps=2)])
+def test_empty_shards_and_failed_fits_vote_in_silence(model, tmp_path, capfd):
+    stored, failures = cast(model, X[:9], [1] * 9, QUERIES, tmp_path, teachers=9, ids=["one"] * 9)
+    assert failures == (8 if isinstance(model, Network) else 9)  # The estimator refuses a single class.
+    assert (stored == np.arange(9)[:, None] % 3).all(axis=1).sum() >= failures
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_model_that_cannot_be_stacked_says_so_once():
+    with pytest.warns(UserWarning, match="one at a time") as said:
+        Teachers(MODELS["branching"], num_teachers=3, classes=range(3)).vote(X, Y, QUERIES)
+    assert len(said) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_views_its_maps_is_still_stacked():
+    class Viewing(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).view(len(x), -1)[:, :3]
+
+    teachers = Teachers(Network(lambda: Viewing(2, 4, 1), steps=2), num_teachers=3, classes=range(3))
+    teachers.vote(X.reshape(-1, 2, 2, 4), Y, QUERIES.reshape(-1, 2, 2, 4))
+    assert teachers.private_failures == 0
+
+
+def test_processes_give_the_same_votes_and_global_generators_are_left_alone():
+    model = make_pipeline(FunctionTransformer(lambda x: x * 2), ExtraTreesClassifier(3))
+    features, states = PCA(4).fit(QUERIES), (torch.get_rng_state(), np.random.get_state()[1].copy())
+    votes = [
+        Teachers(model, num_teachers=8, classes=range(3), jobs=jobs, seed=1).vote(
+            X, Y, QUERIES, features=features
+        )
+        for jobs in (1, 2)
+    ]
+    Teachers(MODELS["mlp"], num_teachers=2, classes=range(3)).vote(X, Y, QUERIES)
+    assert (votes[0] == votes[1]).all()
+    assert torch.equal(states[0], torch.get_rng_state())
+    assert (states[1] == np.random.get_state()[1]).all()
+
+
+@pytest.mark.parametrize("name", ["mlp", "forest"])
+def test_an_interrupted_ensemble_goes_on_and_trusts_no_stale_teacher(name, tmp_path, monkeypatch):
+    written, write, stop = [], Ballots.write, [5]
+
+    def counted(self, teacher, *rest):
+        if len(written) == stop[0]:
+            raise KeyboardInterrupt
+        written.append(teacher)
+        write(self, teacher, *rest)
+
+    def vote(x=X, model=MODELS[name], queries=QUERIES):
+        written.clear()
+        made = Teachers(model, num_teachers=10, classes=range(3), folder=tmp_path / "kept", jobs=1)
+        return made.vote(x, Y, queries, ids=IDS)
+
+    monkeypatch.setattr(Ballots, "write", counted)
+    with pytest.raises(KeyboardInterrupt):
+        vote()
+    stop[0], resumed = None, None
+    resumed = vote()
+    assert written == [5, 6, 7, 8, 9]
+    assert (tmp_path / "kept").stat().st_mode & 0o077 == 0
+    for path in (tmp_path / "kept").glob("teacher-*"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert (vote() == resumed).all()
+    assert len(written) == 10
+
+    vote(np.concatenate([-X[:1], X[1:]]))
+    assert len(written) == 1
+    for change in (dict(queries=-QUERIES), dict(model=KernelRidge())):
+        vote(**change)
+        assert len(written) == 10
+    (tmp_path / "kept/ensemble.json").write_text(json.dumps({"format_version": 2, "key": "00" * 32}))
+    with pytest.raises(ValueError, match="later hushgrad"):
+        vote()
+
+
+def test_only_one_stack_is_in_memory(monkeypatch):
+    alive, most, build = weakref.WeakSet(), [], training.build
+
+    def watched(*arguments):
+        gc.collect(0)
+        alive.add(module := build(*arguments))
+        most.append(len(alive))
+        return module
+
+    monkeypatch.setattr(training, "build", watched)
+    Teachers(Network(mlp, steps=1, stack=4), num_teachers=40, classes=range(3)).vote(X, Y, QUERIES)
+    assert len(most) > 40
+    assert max(most) <= 10
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(model=LogisticRegression), "it must be an estimator"),
+        (dict(model=SHARED), "makes a new module"),
+        (dict(model=LogisticRegression(C=-1)), "would fail on every shard.*'C'"),
+        (dict(model=lambda: nn.Linear(16, 5)), "each of 3 classes"),
+        (dict(model=lambda: 3), "returned a int"),
+        (dict(classes=[0, 1, 1, 2]), "each once"),
+        (dict(classes=[0, 1]), r"y\[0\] is 2, which is not among"),
+        (dict(num_teachers=121), "more than the 120 private rows"),
+        (dict(y=Y[1:]), "119 values"),
+        (dict(ids=IDS[1:]), "119 values"),
+        (dict(queries=QUERIES[:0]), "queries is empty"),
+        (dict(queries=QUERIES[:, 1:]), "must be alike"),
+    ],
+)
+def test_bad_input_writes_nothing(change, message, tmp_path):
+    given = (
+        dict(
+            model=LogisticRegression(),
+            num_teachers=4,
+            classes=range(3),
+            y=np.append(2, Y[1:]),
+            queries=QUERIES,
+            ids=None,
+        )
+        | change
+    )
+    data = {name: given.pop(name) for name in ("y", "queries", "ids")}
+    with pytest.raises((ValueError, TypeError), match=message):
+        pate.Teachers(**given, folder=tmp_path / "kept").vote(X, **data)
+    assert not (tmp_path / "kept").exists()
