@@ -191,7 +191,7 @@ class Ledger:
     def reserve_together(
         self, plans: Sequence[tuple[Event, int]], *, seeded: bool = False
     ) -> list[Reservation]:
-        """Set aside several (event, steps) plans as one charge, so that all of them fit or none is recorded."""
+        """Set aside several (event, steps) plans as one charge, so that all are recorded or none."""
         parts = [Charge(event, checks.whole("steps", steps, least=1), bool(seeded)) for event, steps in plans]
         checks.whole("the number of plans", len(parts), least=1)
         charge = parts[0] if len(parts) == 1 else Charge(compose(p.planned for p in parts), 1, bool(seeded))

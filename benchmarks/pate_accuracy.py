@@ -1,4 +1,4 @@
-"""A PATE preset's accuracy under each aggregator, at equal budget. Settings follow the preset as key=value."""
+"""A PATE preset's accuracy under each aggregator, at equal budget. It takes key=value settings."""
 
 import argparse
 import statistics
@@ -50,7 +50,8 @@ def main():
     )
     args = parser.parse_intermixed_args()
     print(
-        "| Aggregator | Teachers | Noise | Queries | Answers | That were the plurality | Seconds | Accuracy | Range |"
+        "| Aggregator | Teachers | Noise | Queries | Answers | That were the plurality | Seconds | "
+        "Accuracy | Range |"
     )
     print("|---" * 9 + "|")
     for name in args.aggregators:

@@ -68,8 +68,8 @@ class Aggregator:
         """
         if (other := accountants.epsilon(beside, delta=delta)) >= checks.positive("epsilon", epsilon):
             raise ValueError(
-                f"epsilon is {epsilon:g}, but what is charged beside the answers, such as a data-dependent figure, "
-                f"costs {round_up(other)} by itself; raise epsilon, or do without that"
+                f"epsilon is {epsilon:g}, but what is charged beside the answers, such as a data-dependent "
+                f"figure, costs {round_up(other)} by itself; raise epsilon, or do without that"
             )
         if self.noise is None:
             noise = accountants.calibrate(
@@ -151,8 +151,8 @@ class ConfidentGNMax(GNMax):
 
     Privacy:
         Both caps are paid for in full. Which steps run depends on the noisy tests, but their squared
-        sensitivities add up to at most the plan's, and Gaussian DP holds under such a stopping rule (Smith and
-        Thakurta 2022).
+        sensitivities add up to at most the plan's, and Gaussian DP holds under such a stopping rule (Smith
+        and Thakurta 2022).
     """
 
     threshold: float

@@ -54,7 +54,7 @@ class Ballots:
         return key
 
     def read(self, teacher: int, fingerprint: str, *, queries: int, classes: int) -> Ballot | None:
-        """The ballot, if it is whole and was cast by this very model, on this very shard and these queries."""
+        """The ballot, if it is whole and was cast by this model, on this shard and these queries."""
         if self._folder is None:
             return None
         try:

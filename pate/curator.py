@@ -85,8 +85,8 @@ class Curator:
             unanimous = np.eye(1, self._classes) * self._teachers
             if not release.helps(run_of(self._aggregator, unanimous, answered=[True])):
                 warnings.warn(
-                    f"release is skipped: with this noise and {self._teachers} teachers, no votes can be shown to "
-                    f"cost less than the guarantee at order {release.order:g}",
+                    f"release is skipped: with this noise and {self._teachers} teachers, no votes can be "
+                    f"shown to cost less than the guarantee at order {release.order:g}",
                     stacklevel=2,
                 )
                 self._settle(aggregator, None, epsilon)
@@ -157,7 +157,7 @@ class Curator:
             raise ValueError(
                 "student is None; InteractiveGNMax needs the student's probabilities for each query"
                 if student is None
-                else f"student is given, but {type(self._aggregator).__name__} has no use for it; leave it out"
+                else f"student is given, but {type(self._aggregator).__name__} takes none; leave it out"
             )
         chances = None if student is None else probabilities(student, counts.shape)
         with self._lock:
@@ -168,8 +168,8 @@ class Curator:
                     first.setdefault(name, row)
             if len(first) > self.remaining:
                 raise BudgetExceeded(
-                    f"{len(first)} queries are new, and the plan has room for {self.remaining}; further queries "
-                    "need a new plan, charged to the same ledger"
+                    f"{len(first)} queries are new, and the plan has room for {self.remaining}; further "
+                    "queries need a new plan, charged to the same ledger"
                 )
             if new := list(first.values()):
                 labels = self._answer(counts[new], None if chances is None else chances[new])
@@ -209,8 +209,8 @@ class Curator:
         self._plans = aggregator.steps() + ([(beside, 1)] if release else [])
         if epsilon is not None and (cost := epsilon_of(self.event, delta=self._delta)) > epsilon:
             raise ValueError(
-                f"epsilon is {epsilon:g}, but this noise and these queries cost {round_up(cost)}; leave one of "
-                "them out to have it calibrated"
+                f"epsilon is {epsilon:g}, but this noise and these queries cost {round_up(cost)}; leave one "
+                "of them out to have it calibrated"
             )
 
     def _answer(self, votes: Ints, student: Floats | None) -> Ints:

@@ -50,7 +50,7 @@ class Estimators:
         return self._task.model, self._rehearsal.tolist()
 
     def run(self, teachers: Sequence[int], shard_of: Callable[[int], Shard], num_teachers: int) -> Outcomes:
-        # Processes, as threads would share the global generators; and no shard is spilled to a temporary file.
+        # Processes, as threads would share the global generators. No shard is spilled to a file.
         parallel = joblib.Parallel(
             self._jobs, backend="loky", return_as="generator_unordered", max_nbytes=None
         )

@@ -75,7 +75,7 @@ def _table(name: str, values: ArrayLike, kind: str) -> Floats:
         ) from None
     if table.dtype.kind not in "iuf" or table.ndim not in (1, 2):
         raise ValueError(
-            f"{name} has shape {table.shape} and type {table.dtype}; it must be a (queries, classes) table of "
-            f"{kind}"
+            f"{name} has shape {table.shape} and type {table.dtype}; it must be a (queries, classes) table "
+            f"of {kind}"
         )
     return np.array(table, dtype=np.float64, ndmin=2)

@@ -36,8 +36,8 @@ class Classes:
         for row, value in enumerate(values):
             if isinstance(value, list | dict | np.ndarray) or value not in self._index:
                 raise ValueError(
-                    f"{name}[{row}] is {value!r:.80}, which is not among the classes {self.labels!r:.200}; declare "
-                    "it, or drop such rows"
+                    f"{name}[{row}] is {value!r:.80}, which is not among the classes {self.labels!r:.200}; "
+                    "declare it, or drop such rows"
                 )
         return np.array([self._index[value] for value in values], np.int64)
 

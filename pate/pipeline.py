@@ -37,7 +37,8 @@ class PATE:
         selection: Ask about the pool's ``"clusters"``, or at ``"random"``.
         semi_supervised: ``"spreading"`` over a graph of ``neighbours``, ``"self-training"``, ``"none"``, or
             ``"auto"``, which tries the first two on held-out answers.
-        release: Also publish the data-dependent epsilon, as ``released_cost``. Its cost is part of ``epsilon``.
+        release: Also publish the data-dependent epsilon, as ``released_cost``. Its cost is part of
+            ``epsilon``.
         folder, jobs: As for :class:`Teachers`.
         seed: Makes the run repeatable. The guarantee then holds only while it is secret.
 
@@ -105,6 +106,7 @@ class PATE:
             )
         self._asked_for = aggregator
         self._curator = Curator(aggregator, ledger=ledger, **self._terms)
+        self._terms["release"] = self._curator.release  # So that a skip is not reported twice.
         self._fitted: Fitted | None = None
         self._people = False
         self.features: Any = None
@@ -149,8 +151,8 @@ class PATE:
         """
         if public is None or not rows.count(public := rows.as_rows("public", public)):
             raise ValueError(
-                "public is empty; PATE needs a pool of unlabelled rows that need no protection, and without one "
-                "DP-SGD is the method to use"
+                "public is empty; PATE needs a pool of unlabelled rows that need no protection, and "
+                "without one DP-SGD is the method to use"
             )
         self._teachers.check(x, y, public, ids=ids)
         distinct = np.array(list({digest: row for row, digest in enumerate(rows.digests(public))}.values()))
@@ -179,8 +181,8 @@ class PATE:
         self.released_cost = curator.release_cost() if curator.release else None
         if len(np.unique(self.labels[self.labels >= 0])) < 2:
             warnings.warn(
-                "the answers name fewer than two classes, so the student can only guess; a lower threshold, more "
-                "queries or larger shards would help",
+                "the answers name fewer than two classes, so the student can only guess; a lower "
+                "threshold, more queries or larger shards would help",
                 stacklevel=2,
             )
         self._fitted = student.learn(self.queries, self.labels)

@@ -110,8 +110,8 @@ def _digest(value: Any) -> bytes:
         content = b"s" + str(value).encode(errors="surrogatepass")
     else:  # Its text might hold an address, which other rows can move.
         raise TypeError(
-            f"a row holds a {type(value).__name__}, which has no fixed content to hash; use numbers, text and "
-            "dates"
+            f"a row holds a {type(value).__name__}, which has no fixed content to hash; use numbers, text "
+            "and dates"
         )
     return hashlib.sha256(content).digest()
 

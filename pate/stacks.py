@@ -65,7 +65,7 @@ class Networks:
             )
 
     def _isolated(self, modules: list[nn.Module], lessons: dict[int, Lesson]) -> dict[int, Ints]:
-        """If one shard makes the stack raise, halve until it is found. The stack keeps its shape throughout."""
+        """If one shard makes the stack raise, halve until it is found. The stack keeps its shape."""
         if not lessons:
             return {}
         with _failing_quietly():
@@ -136,7 +136,7 @@ class Networks:
                     gentle, training.train_alone(gentle, copy.deepcopy(module), lesson), few.clone()
                 )
                 if not (found - alone).norm() <= 0.01 * alone.norm():
-                    return "the model gives other results in a stack; keep its tensors in buffers, and draw from torch"
+                    return "a stack gives other results; keep tensors in buffers, and draw only from torch"
         return None
 
 

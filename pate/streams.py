@@ -51,10 +51,9 @@ class OwnStreams(TorchFunctionMode):
                 shape = args[0] if isinstance(args[0], Sequence) else args
                 return self._floats(func is torch.randn, shape, **kwargs)
             if func is torch.randint and len(args) > 1:
-                low, high, shape = args if len(args) == 3 else (0, *args)
-                return self._draw(lambda stream: stream.integers(low, high, size=tuple(shape))).to(
-                    kwargs.get("device") or "cpu", kwargs.get("dtype")
-                )
+                low, high = args[0] if len(args) == 3 else 0, args[-2]
+                values = self._draw(lambda stream: stream.integers(low, high, size=tuple(args[-1])))
+                return values.to(kwargs.get("device") or "cpu", kwargs.get("dtype"))
         return func(*args, **kwargs)
 
     def _dropout(

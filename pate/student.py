@@ -47,8 +47,9 @@ class Student:
         points = self._points(embedding)
         if points is None and (embedding is not None or method == "spreading"):
             raise ValueError(
-                f"{'public' if embedding is None else 'embedding'} is not all finite numbers, so its rows have no "
-                "neighbours; give such numbers as embedding, or use semi_supervised='self-training' without one"
+                f"{'public' if embedding is None else 'embedding'} is not all finite numbers, so its rows "
+                "have no neighbours; give such numbers as embedding, or use "
+                "semi_supervised='self-training' without one"
             )
         self._central = points if selection == "clusters" else None
         self._graph = None if points is None else Graph(points, neighbours)

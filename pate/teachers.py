@@ -29,12 +29,13 @@ class Teachers:
         classes: Every possible label. This list is public, so do not read it from the private labels.
         folder: Keeps finished teachers, so that the same call goes on after an interruption. It is private.
         jobs: Processes for estimators; -1 is one for each core.
-        seed: Fixes the partition and each teacher's randomness. Otherwise they come from a new key, which is kept
-            in ``folder``.
+        seed: Fixes the partition and each teacher's randomness. Otherwise they come from a new key, which is
+            kept in ``folder``.
 
     Privacy:
-        Adding or removing one person, or one row where there are no ids, changes one teacher's votes. A teacher
-        whose shard is empty or whose fit fails votes for a fixed class. The votes themselves are private.
+        Adding or removing one person, or one row where there are no ids, changes one teacher's votes. A
+        teacher whose shard is empty or whose fit fails votes for a fixed class. The votes themselves are
+        private.
     """
 
     def __init__(
@@ -97,11 +98,12 @@ class Teachers:
         features: Any = None,
         progress: bool = True,
     ) -> Ints:
-        """Train each teacher, count its votes and drop it. Gives (queries, classes) counts, which are private.
+        """Train each teacher, count its votes and drop it. Gives private (queries, classes) counts.
 
         Args:
             queries: Public rows.
-            ids: Each row's person. Without them a row is placed by its content, so give rows as they were read.
+            ids: Each row's person. Without them a row is placed by its content, so give rows as they were
+                read.
             features: A transformer that was fitted on public rows. Each shard goes through it separately.
         """
         if queries is None or not rows.count(queries := rows.as_rows("queries", queries)):

@@ -31,6 +31,7 @@ def test_the_wheel_runs_a_preset_away_from_the_checkout(tmp_path):
         "accountants",
         "dpsgd",
         "hushgrad",
+        "pate",
     }
     found = python("-c", "import hushgrad.config as c; print(c.presets()['digits'])", cwd=tmp_path, path=site)
     assert found.startswith(str(site))
@@ -42,6 +43,20 @@ def test_the_example_script():
     said = python("scripts/train_dpsgd.py", "configs/digits.yaml")
     assert float(re.search(r"Test accuracy: ([\d.]+)%", said)[1]) > 80
     assert 7.9 < float(re.search(r"epsilon ([\d.]+)", said)[1]) <= 8
+
+
+def test_the_pate_script():
+    said = python("scripts/train_pate.py", "configs/pate-digits.yaml", "seed=1")
+    assert float(re.search(r"Test accuracy: ([\d.]+)%", said)[1]) > 80
+    assert 7.9 < float(re.search(r"epsilon ([\d.]+)", said)[1]) <= 8
+
+
+def test_the_pate_benchmarks_run():
+    said = python(
+        "benchmarks/pate_speed.py", "--networks", "small-cnn", "--teachers=4", "--steps=2", "--rounds=1"
+    )
+    assert "| small-cnn |" in said
+    assert python("benchmarks/pate_accuracy.py", "--runs=1", "--validation").count("% to ") == 4
 
 
 @pytest.mark.parametrize(
@@ -88,7 +103,7 @@ def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/accounting.md", "docs/mechanisms.md"]
+    "page", ["README.md", "docs/training.md", "docs/accounting.md", "docs/mechanisms.md", "docs/pate.md"]
 )
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

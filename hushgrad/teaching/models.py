@@ -52,8 +52,8 @@ def learner(config: PateConfig, role: str) -> Any:
     for key, needs_images in (("model", section.model == "cnn"), ("shift", section.shift)):
         if needs_images and not images:
             raise UserError(
-                f"{role}.{key} is {getattr(section, key)}, which needs images; set features.name=pixels and clear "
-                "features.components="
+                f"{role}.{key} is {getattr(section, key)}, which needs images; set features.name=pixels and "
+                "clear features.components="
             )
     inputs = config.features.components or width(config)
     return pate.Network(

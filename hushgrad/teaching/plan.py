@@ -29,6 +29,7 @@ _ONLY_FOR = {
     "confidence": ("interactive",),
 }
 _STAND_IN_CONSENSUS = 0.9
+_RELEASE_SHARE = 0.3  # Of epsilon, by itself. Costs add nearly as squares, so the answers lose far less.
 _FEWEST_TEACHERS = 10
 
 
@@ -53,8 +54,8 @@ def split(config: PateConfig) -> Split:
     if not 0 < size < len(held):
         lacking = "public pool, which PATE needs" if size == 0 else "test rows"
         raise UserError(
-            f"data.public is {config.data.public:g}, which of {len(held)} held-out rows leaves no {lacking}; use a "
-            "share such as 0.9"
+            f"data.public is {config.data.public:g}, which of {len(held)} held-out rows leaves no "
+            f"{lacking}; use a share such as 0.9"
         )
     for key, value, most, what in (
         ("aggregator.queries", config.aggregator.queries, size, "public rows"),
@@ -157,4 +158,6 @@ def _tuned_release(config: PateConfig, teachers: int) -> SmoothRelease:
     votes = np.zeros((min(aggregator.queries or 1, 100_000), CLASSES), np.int64)
     votes[:, 0] = round(_STAND_IN_CONSENSUS * teachers)
     votes[:, 1] = teachers - votes[:, 0]
-    return SmoothRelease.tuned(run_of(aggregator, votes), delta=budget.delta)
+    return SmoothRelease.tuned(
+        run_of(aggregator, votes), delta=budget.delta, epsilon=_RELEASE_SHARE * budget.epsilon
+    )

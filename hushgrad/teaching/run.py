@@ -49,13 +49,15 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
     if teachers > len(data.private):
         origin = "" if config.teachers.count else ", to suit the noise"
         raise UserError(
-            f"teachers.count is {teachers}{origin}, more than the {len(data.private)} private rows; set far fewer"
+            f"teachers.count is {teachers}{origin}, more than the {len(data.private)} private rows; set far "
+            "fewer"
         )
     with staged(out, overwrite=overwrite) as stage:
         planned = job.curator.aggregator
         print(
-            f"Training {teachers} {config.teachers.model} teachers on {config.data.name}: {config.aggregator.name}, "
-            f"up to {min(planned.queries or 0, len(data.public))} queries, noise {planned.noise:.3g}",
+            f"Training {teachers} {config.teachers.model} teachers on {config.data.name}: "
+            f"{config.aggregator.name}, up to {min(planned.queries or 0, len(data.public))} queries, noise "
+            f"{planned.noise:.3g}",
             flush=True,
         )
         try:
@@ -122,9 +124,8 @@ def _write_report(
         for key, value in plan.items()
         if value is not None and key != "method"
     }
-    sections = {
-        "PATE": f'{table(shown)}<p><img alt="Epsilon against queries" src="data:image/png;base64,{picture}"></p>'
-    }
+    image = f'<img alt="Epsilon against queries" src="data:image/png;base64,{picture}">'
+    sections = {"PATE": f"{table(shown)}<p>{image}</p>"}
     if job.released_cost:
         sections["Data-dependent figure"] = f"<p>{escape(str(job.released_cost))}</p>"
     write_report(report, folder, sections)

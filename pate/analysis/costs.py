@@ -111,8 +111,8 @@ class Run:
         flags = np.ones(len(counts)) if answered is None else np.asarray(answered)
         if flags.shape != (len(counts),) or not np.isin(flags, (0, 1) if test else (1,)).all():
             raise ValueError(
-                f"answered has shape {flags.shape}; it must be true or false for each of {len(counts)} queries, "
-                "and false only after a threshold test"
+                f"answered has shape {flags.shape}; it must be true or false for each of {len(counts)} "
+                "queries, and false only after a threshold test"
             )
         vars(self).update(
             votes=counts,

@@ -1,6 +1,7 @@
 """Publishing a data-dependent cost, with Gaussian noise scaled to its smooth sensitivity."""
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -38,8 +39,8 @@ class ReleasedCost(NamedTuple):
     """A noised data-dependent epsilon. It may be published beside the guarantee, and does not replace it.
 
     Against any one neighbour of this data set, the privacy loss of the answers and of this release is below
-    the true figure with probability 1 - ``delta``. ``estimate`` is too low half the time; ``upper`` is at least
-    the true figure with probability ``confidence``.
+    the true figure with probability 1 - ``delta``. ``estimate`` is too low half the time; ``upper`` is at
+    least the true figure with probability ``confidence``.
     """
 
     estimate: float
@@ -51,8 +52,8 @@ class ReleasedCost(NamedTuple):
     def __str__(self) -> str:
         return (
             f"On this data set alone, the data-dependent epsilon at delta {self.delta!r} is about "
-            f"{self.estimate:.3g}, and at most {round_up(self.upper, 3)} with {self.confidence:.0%} confidence. "
-            "This is not the guarantee."
+            f"{self.estimate:.3g}, and at most {round_up(self.upper, 3)} with {self.confidence:.0%} "
+            "confidence. This is not the guarantee."
         )
 
 
@@ -81,20 +82,23 @@ class SmoothRelease:
         )
 
     @classmethod
-    def tuned(cls, stand_in: Run, *, delta: float) -> Self:
-        """The plan with the lowest upper bound on ``stand_in``, whose votes must be public or made up."""
+    def tuned(cls, stand_in: Run, *, delta: float, epsilon: float = math.inf) -> Self:
+        """The plan with the lowest upper bound on ``stand_in``, whose votes must be public or made up.
+
+        Plans that cost more than about ``epsilon`` by themselves are passed over, if any costs less.
+        """
+        checks.number("epsilon", epsilon, "a number above 0", lambda x: x > 0)
         trials = []
         for order in _TUNED_ORDERS:
             cost, local = local_sensitivities(stand_in, order)
-            for beta in np.arange(0.05, 0.5, 0.02) / order:
+            for beta, caution in itertools.product(np.arange(0.03, 0.5, 0.03) / order, (1, 2, 4)):
                 sensitivity, room = max(smoothed(local, beta), 1e-4), 1 - (order - 1) * math.expm1(2 * beta)
-                plan = cls(
-                    order=order,
-                    beta=beta,
-                    noise_multiplier=(order / (room * _DEVIATIONS * sensitivity)) ** (1 / 3),
-                )
-                trials.append((plan._figures(cost, sensitivity, np.zeros(2), delta).upper, plan))
-        return min(trials, key=lambda trial: trial[0])[1]
+                multiplier = caution * (order / (room * _DEVIATIONS * sensitivity)) ** (1 / 3)
+                plan = cls(order=order, beta=beta, noise_multiplier=multiplier)
+                upper = plan._figures(cost, sensitivity, np.zeros(2), delta).upper
+                own = _last_epsilon(*_tail(beta, multiplier), _DELTA_SHARE * delta)
+                trials.append((not local.any(), max(own, epsilon), upper, plan))
+        return min(trials, key=lambda trial: trial[:3])[3]
 
     def helps(self, unanimous: Run) -> bool:
         """Whether any votes cost less than the data-independent figure, given a run on unanimous ones."""
@@ -124,6 +128,18 @@ class SmoothRelease:
         return ReleasedCost(float(estimate), float(upper), 1 - _FAILURE, delta, self.order)
 
 
+def _tail(beta: float, noise_multiplier: float) -> tuple[Floats, Floats]:
+    """Orders, and for each an offset: the release's log delta is at most offset - (order - 1) epsilon."""
+    orders = 1 + np.geomspace(1e-4, 0.9999, 500) / math.expm1(2 * beta)
+    moments = (orders - 1) * release_rdp(orders, beta=beta, noise_multiplier=noise_multiplier)
+    return orders, moments + (orders - 1) * np.log1p(-1 / orders) - np.log(orders)
+
+
+def _last_epsilon(orders: Floats, offsets: Floats, delta: float) -> float:
+    """Past this, the release's delta is below ``delta``."""
+    return max(float(((offsets - math.log(delta)) / (orders - 1)).min()), 1e-9)
+
+
 @functools.lru_cache(maxsize=64)
 def _gaussian_equivalent(beta: float, noise_multiplier: float, delta: float) -> float:
     """The multiplier of a Gaussian that, failing with chance ``delta``, leaks at least as much as a release.
@@ -131,11 +147,8 @@ def _gaussian_equivalent(beta: float, noise_multiplier: float, delta: float) -> 
     A release has no finite divergence at high orders, so no plain Gaussian covers it. Its orders bound its
     delta at each epsilon (Canonne, Kamath and Steinke 2020), and that curve is held under the Gaussian's.
     """
-    orders = 1 + np.geomspace(1e-4, 0.9999, 500) / math.expm1(2 * beta)
-    moments = (orders - 1) * release_rdp(orders, beta=beta, noise_multiplier=noise_multiplier)
-    offsets = moments + (orders - 1) * np.log1p(-1 / orders) - np.log(orders)
-    # Past the last of these, the release's delta is below the failure's.
-    epsilons = np.linspace(0, max(((offsets - math.log(delta)) / (orders - 1)).min(), 1e-9), 2000)
+    orders, offsets = _tail(beta, noise_multiplier)
+    epsilons = np.linspace(0, _last_epsilon(orders, offsets, delta), 2000)
     deltas = np.exp((offsets - np.outer(epsilons, orders - 1)).min(axis=1).clip(max=0))
 
     def excess(log_mu: float) -> float:

@@ -74,7 +74,8 @@ def _threshold_walk(costs: Floats, counts: Ints) -> Floats:
 class AnswerCost:
     """GNMax's cost as a function of log q: the theorem's bound below ``high``, and flat above it.
 
-    It is most sensitive on the plateau from ``low`` to ``high``, which is one vote wide. All of this is public.
+    It is most sensitive on the plateau from ``low`` to ``high``, which is one vote wide. All of this is
+    public.
     """
 
     def __init__(self, sigma: float, classes: int, order: float) -> None:

@@ -42,6 +42,17 @@ def test_a_reservation_holds_its_budget_before_it_is_spent():
         ledger.spend(STEP * 5_000)
 
 
+def test_plans_reserved_together_are_one_charge_or_none():
+    ledger = Ledger(epsilon=1.0, delta=0)
+    with pytest.raises(BudgetExceeded):
+        ledger.reserve_together([(Laplace(10), 2), (Laplace(2), 2)])
+    assert ledger.charges == ()
+    small, large = ledger.reserve_together([(Laplace(10), 2), (Laplace(4), 2)])
+    small.spend(), large.spend()
+    assert len(ledger.charges) == 1
+    assert [ledger.epsilon(), ledger.planned_epsilon()] == pytest.approx([0.35, 0.7])
+
+
 def test_a_reservation_ends_even_without_a_limit():
     plan = Ledger(epsilon=math.inf, delta=1e-5).reserve(Gaussian(0), steps=1)
     plan.spend()

@@ -35,7 +35,8 @@ def test_removing_an_image_changes_no_bit_of_the_others(monkeypatch):
 
 def test_the_cache_is_private_is_keyed_by_content_and_mends_itself(cache):
     made = features.scatter(IMAGES)
-    assert isinstance(again := features.scatter(IMAGES.clone()), np.memmap)
+    again = features.scatter(IMAGES.clone())
+    assert isinstance(again, np.memmap)
     assert np.array_equal(again, made)
     assert cache.stat().st_mode & 0o077 == 0
     del again

@@ -276,6 +276,7 @@ def test_tuning_beats_the_default_on_its_stand_in():
         return plan._figures(*found, np.zeros(2), 1e-5).upper
 
     assert upper(SmoothRelease.tuned(run, delta=1e-5)) < 0.8 * upper(SmoothRelease())
+    assert epsilon(SmoothRelease.tuned(run, delta=1e-5, epsilon=0.5).event(1e-5), delta=1e-5) < 0.6
 
 
 def test_one_vote_moves_the_interactive_test_by_at_most_one():

@@ -86,7 +86,7 @@ def test_interactive_pays_only_the_test_where_the_student_is_confident_and_agree
         InteractiveGNMax(threshold=30, threshold_sigma=1, sigma=5, queries=3, answers=3, confidence=0.9)
     )
     student = torch.tensor([[0.95, 0.05], [0.95, 0.05], [0.6, 0.4]], requires_grad=True)
-    assert made.ask("a b c".split(), [[98, 2], [2, 98], [60, 40]], student=student).tolist() == [0, 1, -1]
+    assert made.ask(["a", "b", "c"], [[98, 2], [2, 98], [60, 40]], student=student).tolist() == [0, 1, -1]
     assert made.answered.tolist() == [False, True, False]
     assert made.ledger.epsilon() == pytest.approx(epsilon(Gaussian((3 + 2 / 25) ** -0.5), delta=1e-5))
     tests = analysis.threshold_rdp([[98, 2]], threshold=30, sigma=1, orders=[2], student=[[0.95, 0.05]])
