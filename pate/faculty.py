@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import joblib
@@ -29,25 +29,32 @@ class Task(NamedTuple):
     classes: Classes
     queries: Rows  # Already through ``features``.
 
-    def transformed(self, shard: Shard) -> Rows:
+    def transformed(self, x: Rows, key: bytes) -> Rows:
         """By itself and through its own copy, so that not even rounding depends on another shard."""
         if self.features is None:
-            return shard.x
-        with own_generators(shard.key):
-            return copy.deepcopy(self.features).transform(shard.x)
+            return x
+        with own_generators(key):
+            return copy.deepcopy(self.features).transform(x)
 
 
 Outcomes = Iterator[tuple[int, Ints | None]]  # A teacher, and its class for each query unless it failed.
 
 
 class Estimators:
-    def __init__(self, task: Task, stand_in: Shard, *, jobs: int) -> None:
+    def __init__(self, task: Task, stand_ins: Iterable[Shard], *, jobs: int) -> None:
+        """Raises if two ``stand_ins`` fail. One may, as a shard that lacks a rare category would."""
         self._task, self._jobs = task, jobs
-        self._rehearsal = _cast(task, stand_in)
+        self._rehearsals: list[list[int]] = []
+        for attempt, shard in enumerate(stand_ins):
+            try:
+                self._rehearsals.append(_cast(task, shard).tolist())
+            except Exception:
+                if attempt > len(self._rehearsals):
+                    raise
 
     def identity(self) -> tuple[Any, ...]:
         """Code has no hash, so this has what it does as well."""
-        return self._task.model, self._rehearsal.tolist()
+        return self._task.model, self._rehearsals
 
     def run(self, teachers: Sequence[int], shard_of: Callable[[int], Shard], num_teachers: int) -> Outcomes:
         # Processes, as threads would share the global generators. No shard is spilled to a file.
@@ -55,20 +62,17 @@ class Estimators:
             self._jobs, backend="loky", return_as="generator_unordered", max_nbytes=None
         )
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", ".*tasks.*", module="joblib"
-            )  # Of those that an interruption drops.
+            warnings.filterwarnings("ignore", ".*tasks.*", module="joblib")  # Dropped by an interruption.
             yield from parallel(
                 joblib.delayed(_try)(self._task, index, shard_of(index)) for index in teachers
             )
 
 
 def _cast(task: Task, shard: Shard) -> Ints:
-    with (
-        warnings.catch_warnings(action="ignore"),
-        own_generators(shard.key),
-    ):  # A warning would describe the shard.
-        fitted = Fitted(task.model, task.transformed(shard), shard.y, classes=task.classes, key=shard.key)
+    # A warning would describe the shard.
+    with warnings.catch_warnings(action="ignore"), own_generators(shard.key):
+        x = task.transformed(shard.x, shard.key)
+        fitted = Fitted(task.model, x, shard.y, classes=task.classes, key=shard.key)
         return fitted.predict(rows.copied(task.queries))
 
 

@@ -15,7 +15,7 @@ from pate.histograms import Floats, Ints
 from pate.network import Network
 from pate.rows import Rows
 
-_MADE_UP_ROWS = 200
+_MADE_UP_ROWS, _MOST_MADE_UP = 200, 2000
 
 
 class Classes:
@@ -60,11 +60,12 @@ def as_model(name: str, model: Any) -> Any:
     )
 
 
-def made_up_lesson(public: Rows, classes: Classes) -> tuple[Rows, Ints]:
-    """Public rows with random labels, on which to find out whether a model can work at all."""
-    picks = np.arange(max(_MADE_UP_ROWS, 10 * len(classes)))
-    labels = np.random.default_rng(0).permutation(picks % len(classes))
-    return rows.take(public, picks % rows.count(public)), labels
+def made_up_lesson(public: Rows, classes: Classes, *, size: int = 0, draw: int = 0) -> tuple[Rows, Ints]:
+    """About ``size`` public rows with random labels, on which to find out whether a model can work."""
+    size = min(max(size, 2), _MOST_MADE_UP) if size else max(_MADE_UP_ROWS, 10 * len(classes))
+    stream = np.random.default_rng(draw)
+    picks = np.resize(stream.permutation(rows.count(public)), size)
+    return rows.take(public, picks), stream.permutation(np.arange(size) % len(classes))
 
 
 def own_generators(key: bytes) -> AbstractContextManager[None]:

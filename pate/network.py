@@ -19,7 +19,8 @@ class Network:
         stack: How many teachers train at once, as one model. The default goes by the model's size.
 
     Privacy:
-        ``steps`` and ``batch_size`` are the same for every teacher, however large its shard.
+        ``steps`` and ``batch_size`` are the same for every teacher, however large its shard. Each teacher has
+        its own copy of the module and of ``augment``. Neither may keep state elsewhere, as in a closure.
     """
 
     factory: Callable[[], Any]

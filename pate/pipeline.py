@@ -1,8 +1,11 @@
 """The whole job: teachers, noisy answers and a student."""
 
+import functools
 import math
 import os
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -95,19 +98,21 @@ class PATE:
             seed=seed,
         )
         if aggregator is None:
-            checks.positive("epsilon", epsilon)
+            if epsilon is None:
+                raise ValueError(
+                    "epsilon is None; give this job's budget, even beside a ledger, or an aggregator with "
+                    "its noise and queries"
+                )
             # Sigma grows as the root of the number of queries.
             one = Curator(GNMax(queries=1), ledger=ledger, **self._terms).aggregator.noise
             assert one is not None
-            aggregator = GNMax(
-                queries=max(
-                    math.floor(min((num_teachers / TEACHERS_PER_SIGMA / one) ** 2, 1e9)), 2 * num_classes
-                )
-            )
+            most = math.floor(min((num_teachers / TEACHERS_PER_SIGMA / one) ** 2, 1e9))
+            aggregator = GNMax(queries=max(most, 2 * num_classes))
         self._asked_for = aggregator
         self._curator = Curator(aggregator, ledger=ledger, **self._terms)
         self._terms["release"] = self._curator.release  # So that a skip is not reported twice.
         self._fitted: Fitted | None = None
+        self._make_student: Callable[..., Student] | None = None
         self._people = False
         self.features: Any = None
         self.queries: Ints  # Rows of the pool, in the order asked.
@@ -164,20 +169,19 @@ class PATE:
             with own_generators(key):
                 features = seeded_clone(self._features, key).fit(rows.copied(public))
                 pool = rows.as_rows("features", features.transform(rows.copied(public)))
-        classes, key = self._teachers.classes, self._teachers.stream("student")
-        student = Student(self._model, pool, classes=classes, embedding=embedding, key=key, **self._learning)
+        terms = {"classes": self._teachers.classes, "key": self._teachers.stream("student"), **self._learning}
+        make_student = functools.partial(Student, pool=pool, embedding=embedding, **terms)
+        student = make_student(model=self._model)
+        student.rehearse(curator.aggregator.steps()[-1][1])
         chosen = student.choose(distinct, curator.remaining)
         votes = self._teachers.vote(
-            x, y, rows.take(public, chosen), ids=ids, features=features, progress=progress
+            x, y, rows.take(public, chosen), ids=ids, features=features, public=public, progress=progress
         )
 
         self._curator, self._fitted, self.features, self._people = curator, None, features, ids is not None
-        labels = _ask(curator, student, pool, chosen, votes)
-        self.queries, self.labels, self.private_votes = (
-            chosen[: curator.asked],
-            labels[: curator.asked],
-            votes[: curator.asked],
-        )
+        self.labels = _ask(curator, student, pool, chosen, votes)[: curator.asked]
+        self.queries, self.private_votes = chosen[: curator.asked], votes[: curator.asked]
+        self._make_student = make_student
         self.released_cost = curator.release_cost() if curator.release else None
         if len(np.unique(self.labels[self.labels >= 0])) < 2:
             warnings.warn(
@@ -185,8 +189,14 @@ class PATE:
                 "threshold, more queries or larger shards would help",
                 stacklevel=2,
             )
-        self._fitted = student.learn(self.queries, self.labels)
-        return self
+        return self._learn(student)
+
+    def teach(self, student: Any, *, semi_supervised: str | None = None) -> Self:
+        """Train another student on the answers that ``fit`` got. It costs nothing."""
+        if self._make_student is None:
+            raise ValueError("there are no answers yet; call fit(x, y, public) first")
+        method = checks.one_of("semi_supervised", semi_supervised or self._learning["method"], METHODS)
+        return self._learn(self._make_student(model=as_model("student", student), method=method))
 
     def predict(self, x: Rows) -> NDArray[Any]:
         return self._teachers.classes.array[self._trained().predict(self._inputs(x))]
@@ -208,6 +218,16 @@ class PATE:
             self._trained()
         statement = self._curator.statement()
         return replace(statement, people=self._people and len(statement.charges) == 1)
+
+    def _learn(self, student: Student) -> Self:
+        try:
+            self._fitted = student.learn(self.queries, self.labels)
+        except Exception as error:
+            raise ValueError(
+                f"student failed on the answers ({error}); they are kept, and teach() tries another at no "
+                "cost"
+            ) from error
+        return self
 
     def _curator_for(self, pool_size: int) -> Curator:
         """A plan for no more queries than there are rows to ask about."""
@@ -235,8 +255,8 @@ def _ask(curator: Curator, student: Student, pool: Rows, chosen: Ints, votes: In
             break
         chances = np.full(votes[part].shape, 1 / votes.shape[1])
         if len(np.unique(labels[labels >= 0])) > 1:
-            chances = student.learn(chosen[: len(labels)], labels).probabilities(
-                rows.take(pool, chosen[part])
-            )
+            with suppress(ValueError):  # The answers so far may be too few for this model.
+                fitted = student.learn(chosen[: len(labels)], labels)
+                chances = fitted.probabilities(rows.take(pool, chosen[part]))
         labels = np.append(labels, curator.ask(chosen[part], votes[part], student=chances))
     return labels

@@ -3,8 +3,11 @@
 Nothing here converts a whole list at once, since the type of the result would depend on every row.
 """
 
+import copy
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import pickle
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,7 +43,7 @@ def count(rows: Rows) -> int:
 def take(rows: Rows, indices: Ints) -> Rows:
     """A copy, which remembers nothing of where its rows stood."""
     if isinstance(rows, list):
-        return [rows[index] for index in indices]
+        return [copy.deepcopy(rows[index]) for index in indices]
     if hasattr(rows, "iloc"):
         return rows.iloc[indices].reset_index(drop=True)
     return rows[indices] if sparse.issparse(rows) else np.asarray(rows[indices])
@@ -73,15 +76,32 @@ def texts(name: str, ids: Rows) -> list[bytes]:
     return found
 
 
-def digests(rows: Rows) -> Iterator[bytes]:
+def digests(rows: Rows) -> list[bytes]:
     """A hash of each row's values, whatever type the table around it has."""
+    return [_digest(row) for row in _each(rows)]
+
+
+def numbered(rows: Rows, contents: Sequence[bytes]) -> list[tuple[bytes, bytes]]:
+    """For each row, a name made of its content and which copy it is; and a way to order equal names.
+
+    Copies would otherwise all reach one teacher, and a table of categories has few distinct rows.
+
+    Privacy:
+        Removing a row removes one name, the last copy's, and every other name still stands for the same
+        values. So copies are counted only among rows that agree to the bit, which equal hashes do not imply.
+    """
+    repeats, seen, found = Counter(contents), Counter[tuple[bytes, bytes]](), []
+    for row, content in zip(_each(rows), contents, strict=True):
+        exact = hashlib.sha256(pickle.dumps(row)).digest() if repeats[content] > 1 else b""
+        found.append((b"%b/%d" % (content, seen[content, exact]), exact))
+        seen[content, exact] += 1
+    return found
+
+
+def _each(rows: Rows) -> Iterable[Any]:
     if sparse.issparse(rows):
-        each = (_nonzeros(rows[index : index + 1]) for index in range(count(rows)))
-    elif hasattr(rows, "itertuples"):
-        each = rows.itertuples(index=False, name=None)
-    else:
-        each = rows
-    return (_digest(row) for row in each)
+        return (_nonzeros(rows[index : index + 1]) for index in range(count(rows)))
+    return rows.itertuples(index=False, name=None) if hasattr(rows, "itertuples") else rows
 
 
 def _nonzeros(row: Any) -> tuple[Any, Any]:
@@ -121,6 +141,5 @@ _PRINTED = ("Decimal", "NAType", "Period", "PosixPath", "Timedelta", "timedelta"
 
 def _is_number(value: Any) -> bool:
     """None counts, since a column of numbers turns it into NaN."""
-    return isinstance(value, Real | np.bool_ | None) and not (
-        isinstance(value, int) and value.bit_length() > 1000
-    )
+    too_large = isinstance(value, int) and value.bit_length() > 1000
+    return isinstance(value, Real | np.bool_ | None) and not too_large

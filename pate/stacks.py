@@ -1,12 +1,12 @@
 """Ballots from networks, a stack of teachers at a time."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from pate import rows, training
 from pate.faculty import Outcomes, Shard, Task
 from pate.histograms import Ints
 from pate.learners import check_scores
+from pate.lookups import NoJoinedTables
 from pate.network import Network
 from pate.streams import own_generators
 from pate.training import Lesson
@@ -27,13 +28,21 @@ class Networks:
     """Privacy: whether to stack, how many and which together are all settled on public rows."""
 
     def __init__(self, task: Task, stand_in: Shard) -> None:
-        self._task, self._example = task, rows.take(task.queries, torch.zeros(2, dtype=torch.int64).numpy())
+        self._task, self._example = task, rows.take(task.queries, np.zeros(2, np.int64))
         self._network: Network = task.model
         self._template = self._build(stand_in.key)
         self._queries = training.inputs(self._template, task.queries)
         self._stand_in = self._lesson(stand_in)
         brief, few = replace(self._network, steps=2), self._queries[: self._network.batch_size]
+        before = training.first_logits(brief, self._template, self._stand_in)
         module = training.train_alone(brief, self._build(stand_in.key), self._stand_in)
+        after = training.first_logits(brief, self._template, self._stand_in)
+        if not torch.allclose(before, after, rtol=1e-6, atol=1e-9, equal_nan=True):
+            raise ValueError(
+                "the model or augment gives another result on the same batch and seed, so it has state or "
+                "a generator that teachers would share; keep that in the module, and draw from torch's "
+                "global generator"
+            )
         with own_generators(stand_in.key):
             self._signature = training.scores_alone(brief, module, few)
         check_scores(tuple(self._signature.shape), len(few), len(task.classes))
@@ -95,7 +104,8 @@ class Networks:
         return training.build(self._network, key, self._example)
 
     def _lesson(self, shard: Shard) -> Lesson:
-        lesson = training.lesson(self._template, self._task.transformed(shard), shard.y, shard.key)
+        x = self._task.transformed(shard.x, shard.key)
+        lesson = training.lesson(self._template, x, shard.y, shard.key)
         if lesson.x.shape != (len(lesson.y), *self._queries.shape[1:]):
             raise ValueError(f"rows have shape {tuple(lesson.x.shape[1:])}, which the queries do not")
         # Another type would spread to the whole stack when the shards are joined.
@@ -121,20 +131,16 @@ class Networks:
         modules = [self._build(lesson.key) for lesson in lessons]
         with warnings.catch_warnings(action="ignore"), own_generators(self._stand_in.key):
             try:
-                stacked = torch.cat(
-                    list(
-                        training.scores_stacked(
-                            gentle, modules, lessons, few.clone(), channels_last=channels_last
-                        )
-                    ),
-                    1,
+                parts = training.scores_stacked(
+                    gentle, modules, lessons, few.clone(), channels_last=channels_last
                 )
+                with NoJoinedTables():  # type: ignore[no-untyped-call]
+                    stacked = torch.cat(list(parts), 1)
             except Exception as error:
                 return f"vmap cannot stack the model ({str(error).partition('. ')[0][:200]})"
             for module, lesson, found in zip(modules, lessons, stacked, strict=True):
-                alone = training.scores_alone(
-                    gentle, training.train_alone(gentle, copy.deepcopy(module), lesson), few.clone()
-                )
+                trained = training.train_alone(gentle, training.copied(module), lesson)
+                alone = training.scores_alone(gentle, trained, few.clone())
                 if not (found - alone).norm() <= 0.01 * alone.norm():
                     return "a stack gives other results; keep tensors in buffers, and draw only from torch"
         return None

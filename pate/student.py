@@ -37,13 +37,6 @@ class Student:
     ) -> None:
         self._model, self._pool, self._classes, self._key = model, pool, classes, key
         self._size = rows.count(pool)
-        try:  # Now, so that no budget is spent on a student that cannot learn.
-            x, y = made_up_lesson(pool, classes)
-            brief = replace(model, steps=2) if isinstance(model, Network) else model
-            with warnings.catch_warnings(action="ignore"):
-                Fitted(brief, x, y, classes=classes, key=key).probabilities(x)
-        except Exception as error:
-            raise ValueError(f"student fails on public rows with made-up labels: {error}") from error
         points = self._points(embedding)
         if points is None and (embedding is not None or method == "spreading"):
             raise ValueError(
@@ -61,6 +54,17 @@ class Student:
         if self._central is None:
             return stream.permutation(candidates)[:count]
         return candidates[central_rows(self._central[candidates], count, stream)]
+
+    def rehearse(self, answers: int) -> None:
+        """Before any budget is spent, fit on as few public rows as the real student will start from."""
+        few = None if self._method == "spreading" else answers
+        try:
+            self._try(few)
+        except ValueError:
+            if self._method != "auto":
+                raise
+            self._method = "spreading"
+            self._try(None)
 
     def learn(self, asked: Ints, labels: Ints) -> Fitted:
         known, labels = asked[labels >= 0], labels[labels >= 0]
@@ -85,6 +89,16 @@ class Student:
             fitted = self._fit(kept, guesses[kept])
         return fitted
 
+    def _try(self, size: int | None) -> None:
+        x, y = made_up_lesson(self._pool, self._classes, size=size or self._size)
+        brief = replace(self._model, steps=2) if isinstance(self._model, Network) else self._model
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                fitted = Fitted(brief, x, y, classes=self._classes, key=self._key)
+                fitted.probabilities(rows.copied(self._pool if size else x))
+        except Exception as error:
+            raise ValueError(f"student fails on {len(y)} public rows with made-up labels: {error}") from error
+
     def _fit(self, chosen: Ints, labels: Ints) -> Fitted:
         return Fitted(
             self._model, rows.take(self._pool, chosen), labels, classes=self._classes, key=self._key
@@ -96,15 +110,13 @@ class Student:
         margins = np.zeros(len(known))
         for fold in range(min(_FOLDS, len(known))):
             held = np.arange(len(known)) % _FOLDS == fold
-            spread = self._graph.spread(known[~held], labels[~held], len(self._classes))[known[held]].argmax(
-                1
-            )
+            scores = self._graph.spread(known[~held], labels[~held], len(self._classes))
             try:
                 with warnings.catch_warnings(action="ignore"):
                     alone = self._fit(known[~held], labels[~held]).predict(rows.take(self._pool, known[held]))
             except ValueError:  # Too few answers for this model.
                 return "spreading"
-            margins[held] = 1.0 * (alone == labels[held]) - (spread == labels[held])
+            margins[held] = 1.0 * (alone == labels[held]) - (scores[known[held]].argmax(1) == labels[held])
         return "self-training" if margins.sum() > math.sqrt(abs(margins).sum()) else "spreading"
 
     def _points(self, embedding: Rows) -> Any | None:

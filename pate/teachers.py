@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from accountants import SecureRandom, checks
 from pate import rows, shards
 from pate.ballots import Ballot, Ballots
+from pate.column_types import check_alike, conformed
 from pate.faculty import Estimators, Shard, Task
 from pate.histograms import Ints
 from pate.learners import Classes, as_model, made_up_lesson
@@ -78,14 +79,7 @@ class Teachers:
             raise ValueError(
                 f"num_teachers is {self._count}, more than the {len(labels)} private rows; use far fewer"
             )
-        ours, theirs = (getattr(table, "shape", (0,))[1:] for table in (x, public))
-        if ours and theirs and ours != theirs:
-            raise ValueError(f"private rows have shape {ours} and public rows {theirs}; they must be alike")
-        if hasattr(x, "columns") and hasattr(public, "columns") and list(x.columns) != list(public.columns):
-            raise ValueError(
-                f"private rows have the columns {list(x.columns)!r:.200} and public rows "
-                f"{list(public.columns)!r:.200}; they must be alike"
-            )
+        check_alike(x, public)
         return x, labels, names
 
     def vote(
@@ -96,6 +90,7 @@ class Teachers:
         *,
         ids: Rows = None,
         features: Any = None,
+        public: Rows = None,
         progress: bool = True,
     ) -> Ints:
         """Train each teacher, count its votes and drop it. Gives private (queries, classes) counts.
@@ -105,36 +100,35 @@ class Teachers:
             ids: Each row's person. Without them a row is placed by its content, so give rows as they were
                 read.
             features: A transformer that was fitted on public rows. Each shard goes through it separately.
+            public: More public rows like ``queries``, on which to try the model first.
         """
         if queries is None or not rows.count(queries := rows.as_rows("queries", queries)):
             raise ValueError("queries is empty; PATE needs public rows for the teachers to label")
         x, labels, names = self.check(x, y, queries, ids=ids)
-        faculty = self._rehearsed(queries, features)
+        public = queries if public is None else rows.as_rows("public", public)
+        faculty = self._rehearsed(queries, public, features, shard_size=len(labels) // self._count)
         contents = []
         if names is None or self._folder is not None:
-            contents = [
-                digest + str(label).encode() for digest, label in zip(rows.digests(x), labels, strict=True)
-            ]
-        ballots, key = Ballots(self._folder), self.stream("partition")
-        members = shards.members(shards.assign(names or contents, self._count, key), self._count)
+            contents = [b"%b%d" % pair for pair in zip(rows.digests(x), labels, strict=True)]
+        members = self._members(x, contents, names)
 
         def shard_of(teacher: int) -> Shard:
             own = members[teacher]
-            return Shard(rows.take(x, own), labels[own], self.stream(f"teacher {teacher}"))
+            return Shard(
+                conformed(rows.take(x, own), queries), labels[own], self.stream(f"teacher {teacher}")
+            )
 
         fingerprints = [""] * self._count
         if self._folder is not None:
-            shared = (*faculty.identity(), features, self._classes.labels, list(rows.digests(queries)))
-            common = key + _fingerprint(shared)
-            fingerprints = [
-                hashlib.sha256(
-                    b"".join([common, b"%d/" % teacher, *(contents[row] for row in own)])
-                ).hexdigest()
-                for teacher, own in enumerate(members)
-            ]
+            shared = (*faculty.identity(), features, self._classes.labels, rows.digests(queries))
+            common = _fingerprint(shared)
+            for teacher, own in enumerate(members):
+                parts = [common, self.stream(f"teacher {teacher}"), *(contents[row] for row in own)]
+                fingerprints[teacher] = hashlib.sha256(b"".join(parts)).hexdigest()
 
         size, classes = rows.count(queries), len(self._classes)
-        votes, self.private_failures, waiting = np.zeros((size, classes), np.int64), 0, []
+        votes, ballots, waiting = np.zeros((size, classes), np.int64), Ballots(self._folder), []
+        self.private_failures = 0
 
         def add(ballot: Ballot) -> None:
             votes[np.arange(size), ballot.classes] += 1
@@ -145,36 +139,41 @@ class Teachers:
                 waiting.append(teacher)
             else:
                 add(kept)
-        shown = {
-            "initial": self._count - len(waiting),
-            "total": self._count,
-            "disable": None if progress else True,
-        }
-        with tqdm(desc="Teachers", unit="teacher", leave=False, **shown) as bar:  # type: ignore[call-overload]
+        done, hidden = self._count - len(waiting), None if progress else True
+        with tqdm(desc="Teachers", initial=done, total=self._count, leave=False, disable=hidden) as bar:
             for teacher, picks in faculty.run(waiting, shard_of, self._count) if waiting else ():
                 # The fixed classes take turns, so that failures favour none of them.
-                ballot = (
-                    Ballot(np.full(size, teacher % classes), True) if picks is None else Ballot(picks, False)
-                )
+                ballot = Ballot(np.full(size, teacher % classes) if picks is None else picks, picks is None)
                 ballots.write(teacher, fingerprints[teacher], ballot)
                 add(ballot)
                 bar.update()
         return votes
 
-    def _rehearsed(self, queries: Rows, features: Any) -> Any:
-        """Real failures are silent, so a model that can never work must be caught here, on public rows."""
-        stand_in = Shard(*made_up_lesson(queries, self._classes), bytes(range(64)))
-        task = Task(self._model, features, self._classes, queries)
-        try:
-            task = task._replace(queries=task.transformed(stand_in._replace(x=rows.copied(queries))))
-            if not isinstance(self._model, Network):
-                return Estimators(task, stand_in, jobs=self._jobs)
-            from pate.stacks import Networks  # Imports torch.
+    def _members(self, x: Rows, contents: list[bytes], ids: list[bytes] | None) -> list[Ints]:
+        """Each teacher's rows, in an order that no other teacher's rows can change."""
+        order = np.arange(rows.count(x))
+        if ids is None:  # By name, since the last copy of a row is whichever is left in that place.
+            names = rows.numbered(x, contents)
+            order = np.array(sorted(range(len(names)), key=names.__getitem__))
+            ids = [names[row][0] for row in order]
+        teachers = shards.assign(ids, self._count, self.stream("partition"))
+        return [order[places] for places in shards.members(teachers, self._count)]
 
-            return Networks(task, stand_in)
+    def _rehearsed(self, queries: Rows, public: Rows, features: Any, *, shard_size: int) -> Any:
+        """Real failures are silent, so a model that cannot work must be caught here, on public rows."""
+        key, task = bytes(range(64)), Task(self._model, features, self._classes, queries)
+        try:
+            task = task._replace(queries=task.transformed(rows.copied(queries), key))
+            if isinstance(self._model, Network):
+                from pate.stacks import Networks  # Imports torch.
+
+                return Networks(task, Shard(*made_up_lesson(public, self._classes), key))
+            lessons = (made_up_lesson(public, self._classes, size=shard_size, draw=draw) for draw in range(3))
+            return Estimators(task, (Shard(*lesson, key) for lesson in lessons), jobs=self._jobs)
         except Exception as error:
             raise ValueError(
-                f"teacher fails on public rows with made-up labels, so it would fail on every shard: {error}"
+                "teacher fails on public rows with made-up labels, so it would fail on the shards, which "
+                f"have about {shard_size} rows each: {error}"
             ) from error
 
 

@@ -19,6 +19,7 @@ from torch.func import functional_call, vmap
 from torch.nn.parameter import is_lazy
 
 from pate.histograms import Ints
+from pate.lookups import OwnTables
 from pate.network import Network
 from pate.rows import Rows
 from pate.streams import OwnStreams, own_generators
@@ -39,16 +40,23 @@ def build(network: Network, key: bytes, example: Rows) -> nn.Module:
         if not isinstance(made, nn.Module):
             raise TypeError(f"factory returned a {type(made).__name__}; it must return a torch.nn.Module")
         # A factory may hand out one module, or one backbone, again and again. Teachers must not share it.
-        module = copy.deepcopy(made)
+        module = copied(made)
         if any(map(is_lazy, _tensors(module))):
             with torch.no_grad():
                 module.eval()(inputs(module, example))
     return module.to(network.device)
 
 
+def copied(module: nn.Module) -> nn.Module:
+    # deepcopy refuses a computed tensor, which the older weight_norm keeps as an attribute.
+    held = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    return copy.deepcopy(module, {id(value): value.detach().clone() for value in held if not value.is_leaf})
+
+
 def inputs(module: nn.Module, rows: Rows) -> Tensor:
     """``rows`` in the module's own precision. Integers stay so only for a module that looks them up."""
-    values = torch.tensor(np.ascontiguousarray(rows.toarray() if sparse.issparse(rows) else rows))
+    array = np.ascontiguousarray(rows.toarray() if sparse.issparse(rows) else rows)
+    values = torch.tensor(array.astype(np.float64) if array.dtype == object else array)  # Mixed columns.
     if not values.is_floating_point() and any(
         isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules()
     ):
@@ -63,11 +71,12 @@ def lesson(module: nn.Module, x: Rows, y: Ints, key: bytes) -> Lesson:
 def train_alone(network: Network, module: nn.Module, lesson: Lesson) -> nn.Module:
     batches, stream = _streams(network, lesson)
     x, y, position = lesson.x.to(network.device), lesson.y.to(network.device), torch.tensor(0)
+    augment = _own_augment(network)
 
     def loss() -> Tensor:
         chosen = torch.from_numpy(next(batches)).to(network.device)
         with OwnStreams([stream], position):
-            logits = logits_of(module(_augmented(network, x[chosen])))
+            logits = logits_of(module(augment(x[chosen])))
         return F.cross_entropy(logits, y[chosen])
 
     with own_generators(lesson.key[::-1], torch.device(network.device)):
@@ -90,32 +99,28 @@ def scores_stacked(
     channels_last: bool,
 ) -> Iterator[Tensor]:
     """Train copies of ``modules`` together, and yield their (teachers, queries, classes) logits in parts."""
-    template, device = copy.deepcopy(modules[0]), network.device
+    template, device = copied(modules[0]), network.device
     parameters, buffers = torch.func.stack_module_state(list(modules))
     batches, streams = zip(*(_streams(network, each) for each in lessons), strict=True)
-    x, y = (
-        torch.cat([each.x for each in lessons]).to(device),
-        torch.cat([each.y for each in lessons]).to(device),
-    )
+    x = torch.cat([each.x for each in lessons]).to(device)
+    y = torch.cat([each.y for each in lessons]).to(device)
     starts = np.cumsum([0, *(len(each.y) for each in lessons[:-1])])[:, None]
-    positions = torch.arange(len(modules))
+    positions, augment = torch.arange(len(modules)), _own_augment(network)
 
     def forward(state: dict[str, Tensor], batch: Tensor, position: Tensor) -> Tensor:
-        with OwnStreams(streams, position):
+        with OwnStreams(streams, position), OwnTables():
             return logits_of(functional_call(template, state, (batch,)))
 
     def augmented(batch: Tensor, position: Tensor) -> Tensor:
-        with OwnStreams(streams, position):
-            return _augmented(network, batch)
+        with OwnStreams(streams, position), OwnTables():
+            return augment(batch)
 
     def loss() -> Tensor:
         chosen = torch.from_numpy(starts + np.stack([next(each) for each in batches])).to(device)
         batch = x.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
         if network.augment is not None:
             batch = vmap(augmented)(batch, positions)
-        if (
-            channels_last
-        ):  # vmap makes teachers into groups of channels, and this halves their convolution's time.
+        if channels_last:  # vmap makes teachers into groups of channels, which are far faster so.
             batch = batch.permute(1, 3, 4, 0, 2).contiguous().permute(3, 0, 4, 1, 2)
         logits = vmap(forward)(parameters | buffers, batch, positions)
         # A sum over teachers, so that each gets the gradient of its own mean.
@@ -130,12 +135,22 @@ def scores_stacked(
         yield logits.cpu()
 
 
+@torch.no_grad()
+def first_logits(network: Network, module: nn.Module, lesson: Lesson) -> Tensor:
+    """What a copy of ``module`` gives in its first step, which should follow from the lesson alone."""
+    batches, stream = _streams(network, lesson)
+    batch, module, augment = lesson.x[next(batches)].to(network.device), copied(module), _own_augment(network)
+    with own_generators(lesson.key, batch.device), OwnStreams([stream], torch.tensor(0)):
+        return logits_of(module.train()(augment(batch)))
+
+
 def logits_of(output: Any) -> Tensor:
     return getattr(output, "logits", output)
 
 
-def _augmented(network: Network, batch: Tensor) -> Tensor:
-    return batch if network.augment is None else network.augment(batch)
+def _own_augment(network: Network) -> Callable[[Tensor], Tensor]:
+    """A copy, since it may remember a batch or hold a generator."""
+    return (lambda batch: batch) if network.augment is None else copy.deepcopy(network.augment)
 
 
 def _descend(network: Network, parameters: Iterable[Tensor], loss: Callable[[], Tensor]) -> None:

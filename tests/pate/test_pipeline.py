@@ -110,6 +110,23 @@ def test_frames_text_and_sparse_rows():
         assert (done.predict(rows[1200:]) == names[Y[1200:]]).mean() > 0.95
 
 
+def test_a_table_of_categories_with_no_ids():
+    x = pd.DataFrame(np.random.default_rng(0).random((3000, 4)) < 0.5).assign(size=0.5).rename(columns=str)
+    for teacher in (LogisticRegression(), pate.Network(lambda: nn.Linear(5, 2), steps=30, learning_rate=0.1)):
+        done = job(teacher, classes=[False, True]).fit(x[:2000], x["0"][:2000], x[2000:])
+        assert (done.private_failures, done.score(x, x["0"])) == (0, 1)
+
+
+def test_a_student_that_needs_the_whole_pool_spreads_and_can_be_replaced_for_nothing():
+    needy = KNeighborsClassifier(40)
+    done = job(student=needy, aggregator=pate.GNMax(queries=20)).fit(*PRIVATE, POOL)
+    assert done.score(*TEST) > 0.95
+    with pytest.raises(ValueError, match=r"teach\(\) tries another"):
+        done.teach(needy, semi_supervised="self-training")
+    assert isinstance(done.teach(SVC()).student, SVC)
+    assert (len(done.ledger.charges), done.curator.asked) == (1, 20)
+
+
 def test_features_are_fitted_on_the_pool_alone():
     assert job(features=StandardScaler()).fit(*PRIVATE, POOL).features.mean_ == pytest.approx(
         POOL.mean(axis=0)
@@ -163,6 +180,8 @@ def test_an_unseeded_job_resumes_with_its_teachers_and_new_noise(tmp_path, monke
         ({}, dict(embedding=POOL * np.nan), "embedding is not all finite"),
         (dict(num_teachers=1001), {}, "more than the 1000 private rows"),
         (dict(student=SVC(C=-1)), {}, "student fails"),
+        (dict(student=KNeighborsClassifier(150), semi_supervised="none"), {}, "student fails on \\d+ public"),
+        (dict(teacher=make_pipeline(OneHotEncoder(), LogisticRegression())), {}, "unknown categories"),
         (dict(selection="best"), {}, "selection is 'best'"),
         (dict(epsilon=None), {}, "epsilon is None"),
     ],

@@ -1,8 +1,10 @@
 import gc
 import json
 import weakref
+import zlib
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.base import BaseEstimator
@@ -47,12 +49,21 @@ class Branching(nn.Linear):
 
 
 class Lookup(nn.Module):
-    def __init__(self):
+    def __init__(self, look):
         super().__init__()
-        self.table = nn.Embedding(10, 3)
+        self.table, self.look = nn.Embedding(10, 3, padding_idx=0), look
 
     def forward(self, x):
-        return self.table(x).sum(1)
+        return self.look(self.table, x).sum(1)
+
+
+LOOKUPS = {
+    "module": lambda table, x: table(x),
+    "keywords": lambda table, x: nn.functional.embedding(weight=table.weight, input=x),
+    "raising": lambda table, x: table.weight.index_select(0, x.flatten()).view(*x.shape, 3),
+    "unseen": lambda table, x: torch.embedding(table.weight, x),
+    "by frequency": lambda table, x: nn.functional.embedding(x, table.weight, scale_grad_by_freq=True),
+}
 
 
 class Guesser(BaseEstimator):
@@ -67,12 +78,22 @@ class Guesser(BaseEstimator):
         return (x[:, 0] * 100).astype(int) % 3
 
 
+class Remembering:
+    last = None
+
+    def __call__(self, batch):
+        mixed, self.last = batch if self.last is None else batch + self.last, batch
+        return mixed
+
+
 SHARED = nn.Linear(16, 3)
 MODELS = {
     "mlp": Network(mlp, steps=15, stack=4),
     "cnn": Network(cnn, steps=15, augment=lambda x: shifted(x, 1) + 0.1 * torch.randn_like(x)),
     "one module for all": Network(lambda: SHARED, steps=15, stack=1),
     "branching": Network(lambda: Branching(16, 3), steps=15),
+    "augment with a memory": Network(lambda: nn.Linear(16, 3), steps=15, augment=Remembering()),
+    "old weight norm": Network(lambda: nn.utils.weight_norm(nn.Linear(16, 3)), steps=15),
     "forest": ExtraTreesClassifier(3),
     "pipeline": make_pipeline(StandardScaler(copy=False), LogisticRegression()),
     "regressor": KernelRidge(),
@@ -90,7 +111,7 @@ def cast(model, x, y, queries, folder, *, teachers=6, **more):
     return np.array(stored), made.private_failures
 
 
-@pytest.mark.filterwarnings("ignore:teachers train one at a time")
+@pytest.mark.filterwarnings("ignore:teachers train one at a time", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", MODELS)
 def test_one_person_or_row_changes_one_teacher(name, tmp_path):
     shape = (-1, 1, 4, 4) if name == "cnn" else (-1, 16)
@@ -135,14 +156,81 @@ def test_a_stack_is_a_loop_and_leaks_not_one_bit(name):
         assert torch.equal(stack_scores(name, [shards[0], other, shards[2]])[0][::2], before[::2])
 
 
-def test_a_shard_that_makes_the_stack_raise_fails_alone(tmp_path):
-    tokens, network = RNG.integers(10, size=(120, 4)), Network(Lookup, steps=10)
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_token_out_of_range_fails_its_own_teacher_and_reaches_no_other(name, tmp_path, recwarn):
+    tokens = np.random.default_rng(1).integers(10, size=(120, 4))
+    network = Network(lambda: Lookup(LOOKUPS[name]), steps=20, learning_rate=0.3)
     base, _ = cast(network, tokens, Y, tokens[:40], tmp_path / "a", ids=IDS)
-    tokens[100:102] = -1000
-    other, failures = cast(network, tokens, Y, tokens[:40], tmp_path / "b", ids=IDS)
-    (changed,) = np.flatnonzero((base != other).any(axis=1))
-    assert failures == 1
-    assert (other[changed] == changed % 3).all()
+    assert len(recwarn) == (name in ("unseen", "by frequency"))  # Those are not stacked.
+    for stray in (-1, 10):  # In a joined table, each is a neighbour's.
+        tokens[100:102] = stray
+        other, failures = cast(network, tokens, Y, tokens[:40], tmp_path / str(stray), ids=IDS)
+        (changed,) = np.flatnonzero((base != other).any(axis=1))
+        assert failures == 1
+        assert (other[changed] == changed % 3).all()
+
+
+def test_stacked_embeddings_honour_their_padding(tmp_path):
+    tokens = np.random.default_rng(1).integers(3, size=(120, 4))
+    networks = (
+        Network(lambda: Lookup(LOOKUPS["module"]), steps=20, learning_rate=0.3, stack=n) for n in (1, 6)
+    )
+    alone, stacked = (cast(each, tokens, Y, tokens[:40], tmp_path / str(each.stack))[0] for each in networks)
+    assert (alone == stacked).all()
+
+
+class Inspector(BaseEstimator):
+    """Its votes are a hash of everything that it was shown, types and order included."""
+
+    def fit(self, x, y):
+        types = x.dtypes.map(repr).tolist() if hasattr(x, "dtypes") else x.dtype
+        self.seed_ = zlib.crc32(repr((types, np.asarray(x, object).tolist(), y.tolist())).encode())
+        return self
+
+    def predict(self, x):
+        return np.random.default_rng(self.seed_).integers(3, size=len(x))
+
+
+def changed_teachers(tables, public, folder, ids):
+    ballots = [
+        cast(
+            Inspector(),
+            table,
+            [0] * len(table),
+            public,
+            folder / str(n),
+            ids=range(len(table)) if ids else None,
+        )[0]
+        for n, table in enumerate(tables)
+    ]
+    return [int((other != ballots[0]).any(axis=1).sum()) for other in ballots[1:]]
+
+
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize("nullable", [True, False])
+def test_one_row_that_changes_a_columns_type_changes_one_teacher(ids, nullable, tmp_path):
+    def frame(records):
+        made = pd.DataFrame(records, columns=["age", "town", "note"]).astype({"town": "category"})
+        return made.convert_dtypes() if nullable else made
+
+    records = [(age, "bcd"[age % 3], "n") for age in range(60)]
+    strays = [(0.5, "b", "n"), (np.nan, "b", "n"), (1, "a", "n"), (1, "b", "a longer note")]
+    tables = [frame(records), *(frame([*records, stray]) for stray in strays)]
+    assert changed_teachers(tables, frame(records[:30]), tmp_path / "frames", ids) == [1] * 4
+    for column, stray in ((0, 0.5), (2, "a longer note")):
+        cells = [[record[column]] for record in records]
+        tables = [np.array(cells), np.array([*cells, [stray]])]
+        assert changed_teachers(tables, tables[0][:30], tmp_path / str(column), ids) == [1]
+    with pytest.raises(ValueError, match="column 'age' holds text in the private rows and numbers"):
+        changed_teachers([frame([*records, ("?", "b", "n")])], frame(records), tmp_path, ids)
+
+
+def test_copies_of_a_row_are_shared_out_and_removing_any_one_changes_one_teacher(tmp_path):
+    # The large values have one hash, being equal as floats.
+    table = np.random.default_rng(0).choice([0, 1, 2**60, 2**60 + 1], (60, 1))
+    tables = [table, *(np.delete(table, row, axis=0) for row in range(12))]
+    assert changed_teachers(tables, table[:30], tmp_path, False) == [1] * 12
+    assert cast(Inspector(), table * 0, [0] * 60, table, tmp_path / "same")[1] == 0
 
 
 @pytest.mark.parametrize("model", [LogisticRegression(), Network(mlp, steps=2)])
@@ -203,7 +291,7 @@ def test_an_interrupted_ensemble_goes_on_and_trusts_no_stale_teacher(name, tmp_p
     monkeypatch.setattr(Ballots, "write", counted)
     with pytest.raises(KeyboardInterrupt):
         vote()
-    stop[0], resumed = None, None
+    stop[0] = None
     resumed = vote()
     assert written == [5, 6, 7, 8, 9]
     assert (tmp_path / "kept").stat().st_mode & 0o077 == 0
@@ -242,8 +330,11 @@ def test_only_one_stack_is_in_memory(monkeypatch):
     [
         (dict(model=LogisticRegression), "it must be an estimator"),
         (dict(model=SHARED), "makes a new module"),
-        (dict(model=LogisticRegression(C=-1)), "would fail on every shard.*'C'"),
+        (dict(model=LogisticRegression(C=-1)), "would fail on the shards.*'C'"),
         (dict(model=lambda: nn.Linear(16, 5)), "each of 3 classes"),
+        (dict(model=make_pipeline(PCA(12), LogisticRegression()), num_teachers=12), "about 10 rows each"),
+        (dict(model=Network(mlp, augment=lambda x: x + float(RNG.random()))), "teachers would share"),
+        (dict(queries=QUERIES.astype(str)), "holds numbers in the private rows and text"),
         (dict(model=lambda: 3), "returned a int"),
         (dict(classes=[0, 1, 1, 2]), "each once"),
         (dict(classes=[0, 1]), r"y\[0\] is 2, which is not among"),
