@@ -11,6 +11,7 @@ from scipy import sparse
 
 from pate.rows import Rows
 
+_OTHER = "text or mixed values"
 _KINDS = dict.fromkeys("biuf", "numbers") | {"M": "dates", "m": "durations"}
 
 
@@ -53,7 +54,7 @@ def conformed(shard: Rows, public: Rows) -> Rows:
         return type(shard)((_numbers(shard.data, wanted), shard.indices, shard.indptr), shard.shape)
     if _kind(wanted) == "numbers":
         return _numbers(shard, wanted)
-    return shard.astype(object if _kind(wanted) == "text" else wanted)
+    return shard.astype(object if _kind(wanted) == _OTHER else wanted)
 
 
 def _series(values: Any, wanted: Any) -> Any:
@@ -90,4 +91,4 @@ def _dtype(public: Rows) -> Any:
 
 
 def _kind(dtype: Any) -> str:
-    return _KINDS.get((dtype.categories.dtype if hasattr(dtype, "categories") else dtype).kind, "text")
+    return _KINDS.get((dtype.categories.dtype if hasattr(dtype, "categories") else dtype).kind, _OTHER)

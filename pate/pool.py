@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.cluster import KMeans
+from sklearn.metrics import pairwise_distances_argmin
 from sklearn.neighbors import kneighbors_graph
 
-from pate.histograms import Floats, Ints
+from pate.histograms import Ints
 
 _MOST_CLUSTERS, _MOST_CLUSTERED = 2000, 20_000  # Beyond these, k-means is slow and no better than a sample.
 # Links that only one end chose are mostly to hubs, which join classes.
@@ -61,8 +62,8 @@ class Graph:
         scale = sparse.diags(np.asarray(weights.sum(axis=1)).ravel() ** -0.5)
         return (scale @ weights @ scale).tocsr()
 
-    def spread(self, known: Ints, labels: Ints, classes: int) -> Floats:
-        """Each row's score for each class. A row that no label reaches has all zeros."""
+    def spread(self, known: Ints, labels: Ints, classes: int) -> Ints:
+        """A class for every row. One that no label reaches follows the nearest row that has one."""
         sources = np.zeros((self._points.shape[0], classes))
         sources[known, labels] = 1
         sources /= sources.sum(axis=0).clip(
@@ -71,4 +72,9 @@ class Graph:
         scores = sources
         for _ in range(_HOPS if self._neighbours else 0):
             scores = _REACH * (self._links @ scores) + sources
-        return scores
+        found, reached = scores.argmax(axis=1), scores.any(axis=1)
+        if not reached.all():
+            found[~reached] = found[reached][
+                pairwise_distances_argmin(self._points[~reached], self._points[reached])
+            ]
+        return found

@@ -73,9 +73,7 @@ class Student:
         method = self._better(known, labels) if self._method == "auto" else self._method
         if method == "spreading":
             assert self._graph is not None
-            scores = self._graph.spread(known, labels, len(self._classes))
-            reached = np.flatnonzero(scores.any(axis=1))
-            return self._fit(reached, scores[reached].argmax(axis=1))
+            return self._fit(np.arange(self._size), self._graph.spread(known, labels, len(self._classes)))
         fitted = self._fit(known, labels)
         for share in _TRUSTED if method == "self-training" else ():
             chances = fitted.probabilities(rows.copied(self._pool))
@@ -110,13 +108,13 @@ class Student:
         margins = np.zeros(len(known))
         for fold in range(min(_FOLDS, len(known))):
             held = np.arange(len(known)) % _FOLDS == fold
-            scores = self._graph.spread(known[~held], labels[~held], len(self._classes))
+            spread = self._graph.spread(known[~held], labels[~held], len(self._classes))[known[held]]
             try:
                 with warnings.catch_warnings(action="ignore"):
                     alone = self._fit(known[~held], labels[~held]).predict(rows.take(self._pool, known[held]))
             except ValueError:  # Too few answers for this model.
                 return "spreading"
-            margins[held] = 1.0 * (alone == labels[held]) - (scores[known[held]].argmax(1) == labels[held])
+            margins[held] = 1.0 * (alone == labels[held]) - (spread == labels[held])
         return "self-training" if margins.sum() > math.sqrt(abs(margins).sum()) else "spreading"
 
     def _points(self, embedding: Rows) -> Any | None:

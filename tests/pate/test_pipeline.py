@@ -18,6 +18,7 @@ import pate
 from accountants import BudgetExceeded, Laplace, Ledger
 from pate import PATE, plots
 from pate.ballots import Ballots
+from pate.pool import Graph
 
 X, Y = make_blobs(1400, 5, centers=3, random_state=1)
 PRIVATE, POOL, TEST = (X[:1000], Y[:1000]), X[1000:1200], (X[1200:], Y[1200:])
@@ -79,6 +80,11 @@ def test_the_student_learns_from_the_rest_of_the_pool():
         for method in ("none", "spreading", "auto")
     }
     assert scores["none"] < scores["spreading"] == scores["auto"] > 0.99
+
+
+def test_a_cluster_that_no_answer_reaches_follows_the_nearest():
+    points = np.repeat([0.0, 10.0, 13.0], 5)[:, None] + np.arange(15)[:, None] / 100
+    assert Graph(points, 3).spread(np.array([0, 5]), np.array([0, 1]), 2).tolist() == [0] * 5 + [1] * 10
 
 
 def test_auto_leaves_the_graph_where_the_pool_has_no_clusters():

@@ -221,7 +221,9 @@ def test_one_row_that_changes_a_columns_type_changes_one_teacher(ids, nullable, 
         cells = [[record[column]] for record in records]
         tables = [np.array(cells), np.array([*cells, [stray]])]
         assert changed_teachers(tables, tables[0][:30], tmp_path / str(column), ids) == [1]
-    with pytest.raises(ValueError, match="column 'age' holds text in the private rows and numbers"):
+    with pytest.raises(
+        ValueError, match="column 'age' holds text or mixed values in the private rows and numbers"
+    ):
         changed_teachers([frame([*records, ("?", "b", "n")])], frame(records), tmp_path, ids)
 
 
