@@ -4,14 +4,15 @@ data:
   public: 0.5
 features:
   name: pixels
-  components: 32
+  components: 20
+  whitening: 0.5
 teachers:
   model: kernel
   ridge: 0.01
-  count: 60
+  count: 70
   jobs: 1
 aggregator:
-  queries: 50
+  queries: 70
 student:
   model: kernel
   ridge: 0.1

@@ -16,7 +16,7 @@ aggregator:
 student:
   model: cnn
   ridge: 0.5
-  hidden: 128
+  hidden: 64
   steps: 4000
   batch_size: 128
   learning_rate: 0.003
