@@ -1,6 +1,7 @@
 """Argument checks whose errors name the field, its value and what is allowed."""
 
 import math
+import warnings
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import TypeVar
@@ -35,6 +36,19 @@ def rate(name: str, value: object) -> float:
 
 def delta(value: object) -> float:
     return number("delta", value, "at least 0 and below 1, such as 1e-5", lambda x: 0 <= x < 1)
+
+
+def positive_delta(value: object) -> float:
+    return number("delta", value, "above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1)
+
+
+def warn_of_large_delta(delta: float, units: int) -> None:
+    if delta * units > 1:
+        warnings.warn(
+            f"delta is {delta:g}, above 1/{units}, so the guarantee would allow some rows to be published "
+            f"whole; use a delta well below {1 / units:.1g}",
+            stacklevel=3,
+        )
 
 
 def whole(name: str, value: object, *, least: int, most: float = math.inf) -> int:

@@ -3,7 +3,6 @@
 import inspect
 import math
 import time
-import warnings
 from functools import partial
 from typing import Any
 
@@ -105,7 +104,7 @@ class Trainer:
             raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
         if delta is None and ledger is not None:
             delta = ledger.delta
-        delta = checks.number("delta", delta, "above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1)
+        delta = checks.positive_delta(delta)
         self._seed = None if seed is None else checks.whole("seed", seed, least=0)
         self._physical_batch_size = check_physical_batch_size(physical_batch_size)
         self._plan = Plan.make(
@@ -125,12 +124,7 @@ class Trainer:
         self._ledger = ledger if ledger is not None else Ledger(epsilon=epsilon or math.inf, delta=delta)
         self._ledger.check(self._plan.event)
         _check_scheduler(scheduler)
-        if self._ledger.delta * self._plan.units > 1:
-            warnings.warn(
-                f"delta is {self._ledger.delta:g}, above 1/{self._plan.units}, so the guarantee would allow "
-                f"some rows to be published whole; use a delta well below {1 / self._plan.units:.1g}",
-                stacklevel=2,
-            )
+        checks.warn_of_large_delta(self._ledger.delta, self._plan.units)
         self._doubts = Doubts()
         self._reservation: Reservation | None = None
         self._rng: SecureRandom

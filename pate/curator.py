@@ -77,7 +77,7 @@ class Curator:
         if delta is None and ledger is not None:
             delta = ledger.delta
         if delta != 0 or not isinstance(aggregator, LNMax):
-            checks.number("delta", delta, "above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1)
+            checks.positive_delta(delta)
         self._delta = checks.delta(delta)
         epsilon = None if epsilon is None else checks.positive("epsilon", epsilon)
         self._settle(aggregator, release, epsilon)

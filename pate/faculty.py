@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import joblib
 
 from pate import rows
+from pate.column_types import ColumnTypes
 from pate.histograms import Ints
 from pate.learners import Classes, Fitted, own_generators
 from pate.rows import Rows
@@ -25,12 +26,14 @@ class Task(NamedTuple):
     """What every teacher gets. It is all public."""
 
     model: Any
+    types: ColumnTypes
     features: Any
     classes: Classes
     queries: Rows  # Already through ``features``.
 
     def transformed(self, x: Rows, key: bytes) -> Rows:
         """By itself and through its own copy, so that not even rounding depends on another shard."""
+        x = self.types.conformed(x)
         if self.features is None:
             return x
         with own_generators(key):

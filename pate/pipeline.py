@@ -159,7 +159,8 @@ class PATE:
                 "public is empty; PATE needs a pool of unlabelled rows that need no protection, and "
                 "without one DP-SGD is the method to use"
             )
-        self._teachers.check(x, y, public, ids=ids)
+        _, labels, people = self._teachers.check(x, y, public, ids=ids)
+        checks.warn_of_large_delta(self.ledger.delta, len(set(people)) if people else len(labels))
         distinct = np.array(list({digest: row for row, digest in enumerate(rows.digests(public))}.values()))
         curator = self._curator_for(len(distinct))
 

@@ -1,7 +1,8 @@
 """Which teacher sees which rows."""
 
 import hmac
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -33,6 +34,20 @@ def assign(names: Iterable[bytes], num_teachers: int, key: bytes) -> Ints:
     return np.array(
         [int.from_bytes(hmac.digest(key, name, "sha256")) % num_teachers for name in names], np.int64
     )
+
+
+def numbered(contents: Sequence[bytes]) -> tuple[Ints, list[bytes]]:
+    """The rows in order of content, and in that order a name for each: its content, and which copy it is.
+
+    Copies would otherwise all reach one teacher, and a table of categories has few distinct rows.
+
+    Privacy:
+        Removing a row removes one name, the last copy's. Every other name still stands for the same values.
+    """
+    order = sorted(range(len(contents)), key=contents.__getitem__)
+    groups = itertools.groupby(contents[row] for row in order)
+    names = [b"%b/%d" % (content, copy) for _, copies in groups for copy, content in enumerate(copies)]
+    return np.array(order, np.int64), names
 
 
 def members(teachers: Ints, num_teachers: int) -> list[Ints]:

@@ -14,8 +14,8 @@ from pate import rows, training
 from pate.faculty import Outcomes, Shard, Task
 from pate.histograms import Ints
 from pate.learners import check_scores
-from pate.lookups import NoJoinedTables
 from pate.network import Network
+from pate.stack_rules import OnlySafeOperations
 from pate.streams import own_generators
 from pate.training import Lesson
 
@@ -134,7 +134,7 @@ class Networks:
                 parts = training.scores_stacked(
                     gentle, modules, lessons, few.clone(), channels_last=channels_last
                 )
-                with NoJoinedTables():  # type: ignore[no-untyped-call]
+                with OnlySafeOperations():  # type: ignore[no-untyped-call]
                     stacked = torch.cat(list(parts), 1)
             except Exception as error:
                 return f"vmap cannot stack the model ({str(error).partition('. ')[0][:200]})"

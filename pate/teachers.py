@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from accountants import SecureRandom, checks
 from pate import rows, shards
 from pate.ballots import Ballot, Ballots
-from pate.column_types import check_alike, conformed
+from pate.column_types import ColumnTypes, check_alike
 from pate.faculty import Estimators, Shard, Task
 from pate.histograms import Ints
 from pate.learners import Classes, as_model, made_up_lesson
@@ -110,13 +110,11 @@ class Teachers:
         contents = []
         if names is None or self._folder is not None:
             contents = [b"%b%d" % pair for pair in zip(rows.digests(x), labels, strict=True)]
-        members = self._members(x, contents, names)
+        members = self._members(contents, names)
 
         def shard_of(teacher: int) -> Shard:
             own = members[teacher]
-            return Shard(
-                conformed(rows.take(x, own), queries), labels[own], self.stream(f"teacher {teacher}")
-            )
+            return Shard(rows.take(x, own), labels[own], self.stream(f"teacher {teacher}"))
 
         fingerprints = [""] * self._count
         if self._folder is not None:
@@ -149,19 +147,18 @@ class Teachers:
                 bar.update()
         return votes
 
-    def _members(self, x: Rows, contents: list[bytes], ids: list[bytes] | None) -> list[Ints]:
+    def _members(self, contents: list[bytes], ids: list[bytes] | None) -> list[Ints]:
         """Each teacher's rows, in an order that no other teacher's rows can change."""
-        order = np.arange(rows.count(x))
-        if ids is None:  # By name, since the last copy of a row is whichever is left in that place.
-            names = rows.numbered(x, contents)
-            order = np.array(sorted(range(len(names)), key=names.__getitem__))
-            ids = [names[row][0] for row in order]
+        if ids is None:
+            order, ids = shards.numbered(contents)
+        else:
+            order = np.arange(len(ids))
         teachers = shards.assign(ids, self._count, self.stream("partition"))
         return [order[places] for places in shards.members(teachers, self._count)]
 
     def _rehearsed(self, queries: Rows, public: Rows, features: Any, *, shard_size: int) -> Any:
         """Real failures are silent, so a model that cannot work must be caught here, on public rows."""
-        key, task = bytes(range(64)), Task(self._model, features, self._classes, queries)
+        key, task = bytes(range(64)), Task(self._model, ColumnTypes(public), features, self._classes, queries)
         try:
             task = task._replace(queries=task.transformed(rows.copied(queries), key))
             if isinstance(self._model, Network):

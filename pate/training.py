@@ -19,9 +19,9 @@ from torch.func import functional_call, vmap
 from torch.nn.parameter import is_lazy
 
 from pate.histograms import Ints
-from pate.lookups import OwnTables
 from pate.network import Network
 from pate.rows import Rows
+from pate.stack_rules import OwnTables
 from pate.streams import OwnStreams, own_generators
 
 

@@ -28,6 +28,12 @@ _ONLY_FOR = {
     "threshold_noise": tuple(_THRESHOLDS),
     "confidence": ("interactive",),
 }
+_KEY_OF = {  # The library's names, with which its errors start.
+    "epsilon": "privacy.epsilon",
+    "sigma": "aggregator.noise",
+    "scale": "aggregator.noise",
+    "num_teachers": "teachers.count, set by the noise,",
+}
 _STAND_IN_CONSENSUS = 0.9
 _RELEASE_SHARE = 0.3  # Of epsilon, by itself. Costs add nearly as squares, so the answers lose far less.
 _FEWEST_TEACHERS = 10
@@ -96,10 +102,7 @@ def make_job(config: PateConfig, folder: Path | None) -> tuple[pate.PATE, int]:
         )
     except ValueError as error:  # The schema has passed each value, so this is a budget that cannot be met.
         first, _, rest = str(error).partition(" ")
-        keys = {"epsilon": "privacy.epsilon", "num_teachers": "teachers.count, set by the noise,"}
-        raise UserError(
-            f"{'aggregator.noise' if first in ('sigma', 'scale') else keys.get(first, first)} {rest}"
-        ) from None
+        raise UserError(f"{_KEY_OF.get(first, first)} {rest}") from None
     return job, teachers
 
 

@@ -190,8 +190,7 @@ def threshold_cost(values: Ints, threshold: float, sigma: float, order: Floats |
 
 def conversion(order: Floats | float, delta: float) -> Floats:
     """The classic one. The tighter conversion does not hold for a realised cost."""
-    delta = checks.number("delta", delta, "above 0 and below 1, such as 1e-5", lambda x: 0 < x < 1)
-    return -math.log(delta) / (np.asarray(order) - 1)
+    return -math.log(checks.positive_delta(delta)) / (np.asarray(order) - 1)
 
 
 def log1mexp(x: Floats) -> Floats:

@@ -106,8 +106,7 @@ class SmoothRelease:
 
     def event(self, delta: float) -> Event:
         """What a release costs on a ledger with this ``delta``, of which it uses a quarter."""
-        conversion(self.order, delta)
-        own = _DELTA_SHARE * delta
+        own = _DELTA_SHARE * checks.positive_delta(delta)
         equivalent = _gaussian_equivalent(self.beta, self.noise_multiplier, own)
         return Gaussian(equivalent) + EpsilonDelta(0, own) + Gaussian(self.bound_noise_multiplier)
 

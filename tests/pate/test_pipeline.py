@@ -158,6 +158,11 @@ def test_the_unit_is_a_person_only_if_that_is_true_of_the_whole_ledger():
     )
 
 
+def test_a_large_delta_gets_a_warning():
+    with pytest.warns(UserWarning, match="above 1/1000"):
+        job(delta=0.01).fit(*PRIVATE, POOL)
+
+
 def test_no_answers_give_a_warning_and_a_student():
     with pytest.warns(UserWarning, match="can only guess"):
         done = job(aggregator=pate.ConfidentGNMax(threshold=1000, queries=5)).fit(*PRIVATE, POOL)

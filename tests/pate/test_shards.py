@@ -72,14 +72,22 @@ def test_bad_input(change, message):
 @pytest.mark.parametrize("wrap", [list, pd.DataFrame, lambda table: np.array(table, object)])
 def test_a_rows_hash_survives_another_row_changing_the_tables_type(wrap, extra):
     table = [[1, 0], [-0, 3], [2, 2]]
-    before = list(rows.digests(np.array(table, np.int8)))
+    before = rows.digests(wrap(table))
     assert list(rows.digests(wrap([*table, extra])))[:3] == before
     assert len(set(before)) == 3
 
 
 def test_other_kinds_of_row_are_hashed_by_content():
     day = datetime.date(2020, 1, 1)
-    cells = ["ab", ["a", "b"], {"a": 1, "b": day}, {"b": day, "a": 1.0}, torch.ones(2), [1, 1], b"ab"]
+    cells = [
+        "ab",
+        ["a", "b"],
+        {"a": 1, "b": day},
+        {"b": day, "a": 1.0},
+        torch.ones(2),
+        np.array([1, 1]),
+        b"ab",
+    ]
     found = list(rows.digests(cells))
     assert [found.index(digest) for digest in found] == [0, 1, 2, 2, 4, 4, 6]
     stored_zero = sparse.csr_matrix(([3.0, 0.0, 3.0, 3.0], [1, 2, 1, 2], [0, 2, 3, 4]))

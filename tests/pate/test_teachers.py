@@ -1,4 +1,5 @@
 import gc
+import io
 import json
 import weakref
 import zlib
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.decomposition import PCA
 from sklearn.ensemble import ExtraTreesClassifier
@@ -20,6 +22,8 @@ import pate
 from hushgrad.teaching.models import shifted
 from pate import Network, Teachers, training
 from pate.ballots import Ballots
+from pate.column_types import ColumnTypes
+from pate.rows import count
 
 RNG = np.random.default_rng(0)
 X, QUERIES = RNG.normal(size=(120, 16)).astype(np.float32), RNG.normal(size=(70, 16)).astype(np.float32)
@@ -86,7 +90,8 @@ class Remembering:
         return mixed
 
 
-SHARED = nn.Linear(16, 3)
+SHARED = nn.Linear(16, 3, bias=False)
+nn.init.zeros_(SHARED.weight)
 MODELS = {
     "mlp": Network(mlp, steps=15, stack=4),
     "cnn": Network(cnn, steps=15, augment=lambda x: shifted(x, 1) + 0.1 * torch.randn_like(x)),
@@ -106,14 +111,13 @@ def cast(model, x, y, queries, folder, *, teachers=6, **more):
     made = Teachers(model, num_teachers=teachers, classes=range(3), folder=folder, jobs=1, seed=0)
     votes, stored = made.vote(x, y, queries, **more), []
     for path in sorted(folder.glob("teacher-*")):
-        stored.append(np.frombuffer(path.read_bytes()[-4 * len(queries) :], np.int32))
+        stored.append(np.frombuffer(path.read_bytes()[-4 * count(queries) :], np.int32))
     assert (np.eye(3)[stored].sum(axis=0) == votes).all()
     return np.array(stored), made.private_failures
 
 
-@pytest.mark.filterwarnings("ignore:teachers train one at a time", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", MODELS)
-def test_one_person_or_row_changes_one_teacher(name, tmp_path):
+def test_one_person_or_row_changes_one_teacher(name, tmp_path, recwarn):
     shape = (-1, 1, 4, 4) if name == "cnn" else (-1, 16)
     x, queries, folders = X.reshape(shape), QUERIES.reshape(shape), (tmp_path / str(n) for n in range(9))
 
@@ -122,6 +126,8 @@ def test_one_person_or_row_changes_one_teacher(name, tmp_path):
 
     base, failures = ballots(x, Y, IDS)
     assert failures == 0
+    looped = any("one at a time" in str(warning.message) for warning in recwarn)
+    assert looped == (name in ("branching", "old weight norm"))
     assert len(np.unique(base, axis=0)) == 6
     others = [ballots(x[2:], Y[2:], IDS[2:])[0]]
     for value in (np.nan, 3e38, 5.0):  # One new person, with many rows.
@@ -183,12 +189,16 @@ class Inspector(BaseEstimator):
     """Its votes are a hash of everything that it was shown, types and order included."""
 
     def fit(self, x, y):
-        types = x.dtypes.map(repr).tolist() if hasattr(x, "dtypes") else x.dtype
-        self.seed_ = zlib.crc32(repr((types, np.asarray(x, object).tolist(), y.tolist())).encode())
+        types = x.dtypes.map(repr).tolist() if hasattr(x, "dtypes") else getattr(x, "dtype", None)
+        self.seed_ = zlib.crc32(
+            repr(
+                (types, np.asarray(x.toarray() if sparse.issparse(x) else x, object).tolist(), y.tolist())
+            ).encode()
+        )
         return self
 
     def predict(self, x):
-        return np.random.default_rng(self.seed_).integers(3, size=len(x))
+        return np.random.default_rng(self.seed_).integers(3, size=count(x))
 
 
 def changed_teachers(tables, public, folder, ids):
@@ -196,10 +206,10 @@ def changed_teachers(tables, public, folder, ids):
         cast(
             Inspector(),
             table,
-            [0] * len(table),
+            [0] * count(table),
             public,
             folder / str(n),
-            ids=range(len(table)) if ids else None,
+            ids=range(count(table)) if ids else None,
         )[0]
         for n, table in enumerate(tables)
     ]
@@ -225,6 +235,83 @@ def test_one_row_that_changes_a_columns_type_changes_one_teacher(ids, nullable, 
         ValueError, match="column 'age' holds text or mixed values in the private rows and numbers"
     ):
         changed_teachers([frame([*records, ("?", "b", "n")])], frame(records), tmp_path, ids)
+
+
+def read(text):
+    return pd.read_csv(io.StringIO("a,b\n" + text))
+
+
+def dates(text):
+    return np.array([line.split(",")[:1] for line in text.split()], "datetime64")
+
+
+@pytest.mark.parametrize("ids", [True, False])
+@pytest.mark.parametrize(
+    ("make", "values", "stray"),
+    [
+        (lambda text: read(text).to_numpy(), [1, 2, 3], ""),
+        (lambda text: read(text).astype(object), [1, 2, 3], ""),
+        (lambda text: read(text).to_numpy().tolist(), [1, 2, 3], ""),
+        (lambda text: read(text).to_dict("records"), [1, 2, 3], ""),
+        (lambda text: read(text).astype("category"), [1, 2, 3], 0.5),
+        (lambda text: sparse.csr_array(read(text)[["a"]].to_numpy()), [0, 2, 3], 0.5),
+        (lambda text: [torch.tensor(row) for row in read(text)[["a"]].to_numpy()], [1, 2], 0.5),
+        (read, [17 * 10**17 + 1000 * n + 1 for n in range(9)], ""),
+        (read, ["0", "-0", "1"], 0.5),
+        (read, [True, False], ""),
+        (dates, ["2020-01-01", "2021-05-06"], "2020-01-01T10:30"),
+    ],
+)
+def test_no_inferred_type_reaches_a_teacher(make, values, stray, ids, tmp_path):
+    text = "".join(f"{values[row % len(values)]},x\n" for row in range(60))
+    tables = [make(text), make(f"{text}{stray},x\n")]
+    assert changed_teachers(tables, tables[0][:30], tmp_path, ids) == [1]
+
+
+def test_a_shard_keeps_its_strings_and_categories_and_a_bad_date_fails_it_alone(tmp_path):
+    assert ColumnTypes(np.array(["a"])).conformed(np.array(["abc"], "U9")).dtype == "U3"
+    towns = ColumnTypes(pd.Series(["b", "c"], dtype="category")).conformed(pd.Series(["c", "a", None]))
+    assert (towns[:2].tolist(), towns.cat.codes.tolist()) == (["c", "a"], [1, 2, -1])
+    assert ColumnTypes(np.array(["a", None])).conformed(np.array([np.nan, 2.0], object)).tolist() == [None, 2]
+    days = pd.DataFrame({"day": np.array(["2020-01-01"] * 59 + ["9999-12-31"], "M8[s]")})
+    assert cast(Inspector(), days, [0] * 60, days[:30].astype("M8[ns]"), tmp_path)[1] == 1
+
+
+@pytest.mark.parametrize(
+    "unsafe",
+    [
+        lambda x: x.view(-1, 4, 4).prod(2).repeat(1, 4),
+        lambda x: x + torch.zeros(16).index_fill(0, x[0, :1].long() * 0, 1),
+    ],
+)
+def test_an_operation_that_can_couple_a_stack_is_not_stacked(unsafe):
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(unsafe(x))
+
+    with pytest.warns(UserWarning, match="not known to keep teachers apart"):
+        Teachers(Network(lambda: Model(16, 3), steps=2), num_teachers=2, classes=range(3)).vote(X, Y, QUERIES)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Hardswish, nn.ReLU6, nn.Sigmoid, lambda: nn.Softmax(1),
+        lambda: nn.LayerNorm(4), lambda: nn.GroupNorm(2, 4), lambda: nn.BatchNorm1d(4), lambda: nn.RMSNorm(4),
+        lambda: nn.Conv1d(4, 4, 3, padding=1), lambda: nn.AvgPool1d(3, 1, 1), lambda: nn.MaxPool1d(3, 1, 1),
+        lambda: nn.AdaptiveAvgPool1d(4), lambda: nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True),
+    ],
+)  # fmt: skip
+def test_stock_layers_are_stacked(layer):
+    def factory():
+        return nn.Sequential(
+            nn.Linear(16, 16), nn.Unflatten(1, (4, 4)), layer(), nn.Flatten(), nn.Linear(16, 3)
+        )
+
+    teachers = Teachers(Network(factory, steps=2), num_teachers=2, classes=range(3))
+    assert teachers.vote(X, Y, QUERIES).sum() == 140
+    assert teachers.private_failures == 0
 
 
 def test_copies_of_a_row_are_shared_out_and_removing_any_one_changes_one_teacher(tmp_path):
