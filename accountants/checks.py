@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import TypeVar
 
@@ -67,6 +67,19 @@ def one_of(name: str, value: object, options: tuple[_T, ...]) -> _T:
         if type(value) is type(option) and value == option:
             return option
     raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, options))}")
+
+
+def id_texts(name: str, ids: Iterable[object]) -> list[bytes]:
+    """Each id's raw text, so that 7 and "7" are one person, and "007" is another."""
+    found = []
+    for row, value in enumerate(ids):
+        if isinstance(value, bool) or not isinstance(value, str | bytes | Integral):
+            raise TypeError(
+                f"{name}[{row}] is {value!r:.80}; each must be a string or an integer, so read the column as "
+                "text and fill in those that are missing"
+            )
+        found.append(value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass"))
+    return found
 
 
 def exactly_one(**pair: object) -> None:

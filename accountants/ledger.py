@@ -25,6 +25,7 @@ from accountants.statement import Statement, round_up
 from accountants.storage import Charge, Record, Terms
 
 _DEEPEST = 50
+_MIXED_UNITS = "Each charge that was not given ids read at most one row, or one value, of each person."
 _ROUNDING = 1e-15  # So that three charges of 0.1 fit a budget of 0.3.
 
 
@@ -164,16 +165,19 @@ class Ledger:
 
     def statement(self, *, units: int | None = None) -> Statement:
         """The guarantee for everything on the ledger. ``units`` is their number, if that was made public."""
-        charges = self.charges
+        record = self._current()
+        charges, by_person = _planned(record), {charge.people for charge in record.charges}
         return Statement(
             epsilon=self.planned_epsilon(),
             delta=self.delta,
             units=None if units is None else checks.whole("units", units, least=1),
             charges=tuple(map(repr, charges)),
-            seeded=self.seeded,
+            seeded=any(charge.seeded for charge in record.charges),
             neighbours=self._record.terms.neighbours,
             adaptive=self.arithmetic == "adaptive",
             responses=any(isinstance(part, RandomizedResponse) for part in walk(Composed(charges))),
+            people=True in by_person,
+            notes=(_MIXED_UNITS,) if len(by_person) > 1 else (),
         )
 
     def check(self, event: Event) -> None:
@@ -184,19 +188,22 @@ class Ledger:
         """Charge ``event``, or raise :class:`BudgetExceeded` and record nothing."""
         self.reserve(event, steps=1, seeded=seeded).spend()
 
-    def reserve(self, event: Event, *, steps: int, seeded: bool = False) -> Reservation:
-        """Set aside ``event * steps`` for good, to be spent a step at a time."""
-        return self.reserve_together([(event, steps)], seeded=seeded)[0]
+    def reserve(self, event: Event, *, steps: int, seeded: bool = False, people: bool = False) -> Reservation:
+        """Set aside ``event * steps`` for good, to be spent a step at a time.
+
+        ``people`` says that it holds for adding all the rows with one id, and not for adding one of them.
+        """
+        return self.reserve_together([(event, steps)], seeded=seeded, people=people)[0]
 
     def reserve_together(
-        self, plans: Sequence[tuple[Event, int]], *, seeded: bool = False
+        self, plans: Sequence[tuple[Event, int]], *, seeded: bool = False, people: bool = False
     ) -> list[Reservation]:
         """Set aside several (event, steps) plans as one charge, so that all are recorded or none."""
         parts = [Charge(event, checks.whole("steps", steps, least=1), bool(seeded)) for event, steps in plans]
         checks.whole("the number of plans", len(parts), least=1)
         charge = parts[0] if len(parts) == 1 else Charge(compose(p.planned for p in parts), 1, bool(seeded))
         with self._lock, nullcontext() if self._path is None else storage.locked(self._path):
-            record = self._with(charge)
+            record = self._with(charge._replace(people=bool(people)))
             if self._path is not None:
                 storage.write(self._path, record)
             self._record, position = record, len(record.charges) - 1

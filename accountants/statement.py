@@ -41,6 +41,7 @@ class Statement:
     responses: bool = False  # Whether any charge is a randomized response.
     people: bool = False  # Whether the unit is all the rows with one id.
     notes: tuple[str, ...] = ()  # What the method assumes, beyond the rest.
+    not_covered: tuple[str, ...] = _NOT_COVERED
 
     @property
     def guarantee(self) -> str:
@@ -61,8 +62,9 @@ class Statement:
 
     @property
     def assumptions(self) -> tuple[str, ...]:
+        units = "people" if self.people else "rows"
         assumed = {
-            f"The number of rows, {self.units}, is treated as public.": self.units is not None,
+            f"The number of {units}, {self.units}, is treated as public.": self.units is not None,
             "The number of rows is treated as public.": self.units is None
             and self.neighbours != ADD_OR_REMOVE,
             "The unit is a row: a person who has several rows is protected less.": not self.people,
@@ -72,10 +74,6 @@ class Statement:
             "A seed was set. The guarantee holds only while the seed is secret.": self.seeded,
         }
         return tuple(text for text, applies in assumed.items() if applies) + self.notes
-
-    @property
-    def not_covered(self) -> tuple[str, ...]:
-        return _NOT_COVERED
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, which has no infinity: an infinite epsilon becomes None."""

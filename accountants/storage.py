@@ -14,11 +14,12 @@ from accountants import checks, events, rdp
 from accountants.events import ADD_OR_REMOVE, ZERO_OUT, Event
 from accountants.filters import Filter
 
-FORMAT, FORMAT_VERSION = "hushgrad ledger", 1
+FORMAT, FORMAT_VERSION = "hushgrad ledger", 2
 ARITHMETICS = ("planned", "adaptive")
 
 _LOCK_SECONDS = 120
 _MOST_BYTES = 64 << 20
+_CHARGE_KEYS = {1: ("event", "steps", "seeded"), 2: ("event", "steps", "seeded", "people")}
 _KINDS = {
     kind.__name__: kind
     for kind in (
@@ -57,6 +58,7 @@ class Charge(NamedTuple):
     event: Event
     steps: int
     seeded: bool
+    people: bool = False  # Whether its unit is all the rows with one id. This is what version 2 adds.
 
     @property
     def planned(self) -> Event:
@@ -103,11 +105,12 @@ def write(path: Path, record: Record) -> None:
     terms = vars(record.terms) | {
         "epsilon": None if record.terms.epsilon == math.inf else record.terms.epsilon
     }
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **terms}
+    # The oldest version that can hold it, so that programs on an older release can still share the file.
+    version = 2 if any(charge.people for charge in record.charges) else 1
+    content = {"format": FORMAT, "format_version": version, **terms}
     content["filter"] = record.filter and record.filter._asdict()
-    charges = ",\n".join(
-        "  " + json.dumps(c._asdict() | {"event": _encoded(c.event)}) for c in record.charges
-    )
+    entries = (c._asdict() | {"event": _encoded(c.event)} for c in record.charges)
+    charges = ",\n".join("  " + json.dumps({key: e[key] for key in _CHARGE_KEYS[version]}) for e in entries)
     text = f'{json.dumps(content, indent=1)[:-2]},\n "charges": [\n{charges}\n ]\n}}\n'
     if len(text) > _MOST_BYTES:
         raise ValueError(f"ledger {path} would pass {_MOST_BYTES >> 20} MiB; charge repeats as event * count")
@@ -146,7 +149,7 @@ def read(path: Path) -> Record:
             raise ValueError("it is not a ledger")
         version = checks.whole("format_version", content.pop("format_version", None), least=1)
         if version <= FORMAT_VERSION:
-            return _record(content)
+            return _record(content, version)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"ledger {path} is corrupt ({str(error)[:200]}), and was left as it is; restore it from a "
@@ -155,7 +158,7 @@ def read(path: Path) -> Record:
     raise ValueError(f"ledger {path} has format_version {version}, which is too new; upgrade hushgrad")
 
 
-def _record(content: dict[str, Any]) -> Record:
+def _record(content: dict[str, Any], version: int) -> Record:
     _require_keys(content, "the file", [*(field.name for field in fields(Terms)), "filter", "charges"])
     rule, entries = content.pop("filter"), content.pop("charges")
     content["epsilon"] = math.inf if content["epsilon"] is None else content["epsilon"]
@@ -164,11 +167,10 @@ def _record(content: dict[str, Any]) -> Record:
         raise ValueError("charges is not a list")
     charges = []
     for entry in entries:
-        _require_keys(entry, "a charge", Charge._fields)
+        _require_keys(entry, "a charge", _CHARGE_KEYS[version])
         steps = checks.whole("steps", entry["steps"], least=1)
-        charges.append(
-            Charge(_decoded(entry["event"]), steps, checks.one_of("seeded", entry["seeded"], (False, True)))
-        )
+        flags = (checks.one_of(key, entry.get(key, False), (False, True)) for key in ("seeded", "people"))
+        charges.append(Charge(_decoded(entry["event"]), steps, *flags))
         if events.neighbours(charges[-1].planned) not in (None, terms.neighbours):
             raise ValueError("a charge has other neighbours than the ledger")
     if (rule is not None) != (terms.arithmetic == "adaptive" and bool(charges)):

@@ -31,6 +31,10 @@ class Nesting(NamedTuple):
         return self.kind(*parts) if hasattr(self.kind, "_fields") else self.kind(parts)
 
 
+class Parts(tuple[Any, ...]):
+    """One person's rows, where they have several shapes: a batch for each shape."""
+
+
 def flatten(value: Any, tensors: list[Tensor], where: str) -> Nesting:
     """Append the tensors in ``value`` to ``tensors``. Numbers, arrays and lists of numbers are converted."""
     if value is None:

@@ -3,6 +3,8 @@
 import inspect
 import math
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,7 @@ from tqdm.auto import tqdm
 from accountants import Ledger, SecureRandom, Statement, checks
 from accountants.ledger import Reservation
 from accountants.statement import round_up
+from dpsgd.batches import Batch
 from dpsgd.clipping.doubts import Doubts
 from dpsgd.clipping.engine import Clipper, check_physical_batch_size
 from dpsgd.clipping.forward import LossFn
@@ -22,6 +25,7 @@ from dpsgd.clipping.guard import check_model
 from dpsgd.clipping.replay import Graphs, Replayer, check_cuda_graphs
 from dpsgd.clipping.sums import ClippedSum
 from dpsgd.datasets import Reader
+from dpsgd.people import ROWS_PER_UNIT, People
 from dpsgd.plan import Plan
 
 
@@ -40,7 +44,10 @@ class Trainer:
         epochs: The length of the run, rounded up to whole steps. Or give ``steps``.
         scheduler: Stepped after every step.
         ledger: A budget that is shared with other releases. The run must fit in it.
-        units: A public figure to use in place of ``len(dataset)``.
+        unit_ids: Each row's person, as a string or an integer. People are then sampled, ``batch_size`` counts
+            people, and ``loss_fn`` is given one person's rows as its batch, whose gradient is clipped as one.
+        rows_per_unit: With ``unit_ids``, the most rows of a person in a step, drawn afresh each time.
+        units: A public figure to use in place of ``len(dataset)``, or of the number of people.
         seed: Makes the run repeatable. The guarantee then holds only while the seed is secret.
         physical_batch_size: The most examples in memory at once. Chosen from the model if not given, and
             halved if memory runs out.
@@ -54,8 +61,9 @@ class Trainer:
 
     Privacy:
         All the weights that the run passes through are together (epsilon, delta)-DP under adding or
-        removing one row, with the number of rows public. ``dataset[i]`` must depend on row i alone, and
-        ``loss_fn`` must keep no data outside the model, where that cannot be checked.
+        removing one unit: a row, or all the rows with one id. The number of units is public. ``dataset[i]``
+        must depend on its unit alone, and ``loss_fn`` must keep no data outside the model, where that cannot
+        be checked.
 
     >>> from torch.utils.data import TensorDataset
     >>> model, data = nn.Linear(3, 1), TensorDataset(torch.randn(500, 3), torch.randn(500, 1))
@@ -83,6 +91,8 @@ class Trainer:
         steps: int | None = None,
         scheduler: LRScheduler | None = None,
         ledger: Ledger | None = None,
+        unit_ids: Any = None,
+        rows_per_unit: int = ROWS_PER_UNIT,
         units: int | None = None,
         seed: int | None = None,
         physical_batch_size: int | None = None,
@@ -94,6 +104,9 @@ class Trainer:
         _check_optimizer(optimizer)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         self._loss_fn, self._reader = loss_fn, Reader(dataset, checks.whole("views", views, least=1))
+        rows_per_unit = checks.whole("rows_per_unit", rows_per_unit, least=1)
+        self._people = None if unit_ids is None else People(unit_ids, self._reader.size, rows_per_unit)
+        self._size = self._reader.size if self._people is None else len(self._people)
         if not set(map(id, self._trained().values())) & set(map(id, model.parameters())):
             raise ValueError(
                 "optimizer holds no trainable parameter of model; build it from model.parameters()"
@@ -108,7 +121,7 @@ class Trainer:
         self._seed = None if seed is None else checks.whole("seed", seed, least=0)
         self._physical_batch_size = check_physical_batch_size(physical_batch_size)
         self._plan = Plan.make(
-            units=self._reader.size if units is None else units,
+            units=self._size if units is None else units,
             batch_size=batch_size,
             max_grad_norm=max_grad_norm,
             clipping=clipping,
@@ -173,7 +186,10 @@ class Trainer:
         # Reserved only now, so that a model that is refused has cost nothing.
         if self._reservation is None:
             self._reservation = self._ledger.reserve(
-                self._plan.step_event, steps=self._plan.steps, seeded=self._seed is not None
+                self._plan.step_event,
+                steps=self._plan.steps,
+                seeded=self._seed is not None,
+                people=self._people is not None,
             )
             if (
                 self._seed is not None and self._reservation.position != position
@@ -204,7 +220,17 @@ class Trainer:
 
     def statement(self) -> Statement:
         """The guarantee for everything on the ledger. This run counts in full, even if it stopped early."""
-        return self._ledger.statement(units=self._plan.units)
+        statement = self._ledger.statement(units=self._plan.units)
+        if self._people is None:
+            # On a ledger whose unit is a person, this run's number of rows is not a number of people.
+            note = f"The number of rows in this run, {self._plan.units}, is treated as public."
+            return (
+                replace(statement, units=None, notes=(*statement.notes, note))
+                if statement.people
+                else statement
+            )
+        note = f"A step used at most {self._people.most_rows} of a person's rows, and clipped them together."
+        return replace(statement, people=True, notes=(*statement.notes, note))
 
     def _start_stream(self, position: int) -> None:
         """Runs that share a ledger must not share noise or samples, even if they share a seed."""
@@ -233,9 +259,13 @@ class Trainer:
             physical_batch_size=self._physical_batch_size,
             doubts=self._doubts,
         )
-        rows = self._plan.sample(self._reader.size, self._rng)
-        devices = clipper.devices
-        return clipper.run(lambda: (b.to(devices[0]) for b in self._reader.read(rows, self._rng, devices)))[0]
+        sample, devices = self._plan.sample(self._size, self._rng), clipper.devices
+        groups = [sample] if self._people is None else self._people.rows_of(sample, self._rng)
+
+        def read() -> Iterator[Batch]:
+            return (b.to(devices[0]) for rows in groups for b in self._reader.read(rows, self._rng, devices))
+
+        return clipper.run(read)[0]
 
 
 def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:

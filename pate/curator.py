@@ -179,7 +179,8 @@ class Curator:
     def statement(self) -> Statement:
         """The guarantee for everything on the ledger, with this plan counted in full."""
         self._reserve()
-        return replace(self._ledger.statement(), notes=_NOTES)
+        statement = self._ledger.statement()
+        return replace(statement, notes=statement.notes + _NOTES)
 
     def private_rdp(self, orders: ArrayLike) -> Floats:
         """The data-dependent cost of each query so far, as (queries, orders). **Do not publish it.**"""

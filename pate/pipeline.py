@@ -218,7 +218,7 @@ class PATE:
         if not self._curator.asked:
             self._trained()
         statement = self._curator.statement()
-        return replace(statement, people=self._people and len(statement.charges) == 1)
+        return replace(statement, people=statement.people or (self._people and len(statement.charges) == 1))
 
     def _learn(self, student: Student) -> Self:
         try:

@@ -6,12 +6,12 @@ Nothing here converts a whole list at once, since the type of the result would d
 import copy
 from collections.abc import Sequence
 from itertools import pairwise
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from accountants import checks
 from pate import cells
 from pate.histograms import Ints
 
@@ -65,16 +65,7 @@ def column(name: str, values: Rows) -> list[Any]:
 
 
 def texts(name: str, ids: Rows) -> list[bytes]:
-    """Each id's raw text, so that 7 and "7" are one person, and "007" is another."""
-    found = []
-    for row, value in enumerate(column(name, ids)):
-        if isinstance(value, bool) or not isinstance(value, str | bytes | Integral):
-            raise TypeError(
-                f"{name}[{row}] is {value!r:.80}; each must be a string or an integer, so read the column as "
-                "text and fill in those that are missing"
-            )
-        found.append(value if isinstance(value, bytes) else str(value).encode(errors="surrogatepass"))
-    return found
+    return checks.id_texts(name, column(name, ids))
 
 
 def digests(rows: Rows) -> list[bytes]:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from accountants.global_rngs import seeded_python_rngs
+from dpsgd.batches import Parts
 from dpsgd.clipping.guard import Guard
 from dpsgd.errors import UnsafeModel
 from dpsgd.global_rngs import generators
@@ -72,18 +73,24 @@ class Forward(TorchFunctionMode):
         self._seeds = self._current_seeds()
 
     def loss(self, example: Any) -> Tensor:
-        """The scalar loss of ``example``, a batch of one."""
+        """The scalar loss of ``example``: a batch of one row, of its views, or of one person's rows."""
         problem = self.problem
         try:
             with seeded_python_rngs(problem.python_key), self:
-                loss = problem.loss_fn(problem.model, example)
-                if not isinstance(loss, Tensor) or not loss.is_floating_point():
-                    kind = f"{loss.dtype} tensor" if isinstance(loss, Tensor) else type(loss).__name__
-                    raise TypeError(f"loss_fn returned a {kind}; it must return a floating-point tensor")
-                loss = loss.mean() if loss.dim() else loss
+                if not isinstance(example, Parts):
+                    return self._scalar_loss(example)
+                sizes = [next(len(t) for t in tree_leaves(part) if t is not None) for part in example]
+                terms = [self._scalar_loss(p) * (n / sum(sizes)) for p, n in zip(example, sizes, strict=True)]
+                return sum(terms[1:], terms[0])
         finally:
             problem.guard.after_forward()
-        return loss
+
+    def _scalar_loss(self, batch: Any) -> Tensor:
+        loss = self.problem.loss_fn(self.problem.model, batch)
+        if not isinstance(loss, Tensor) or not loss.is_floating_point():
+            kind = f"{loss.dtype} tensor" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(f"loss_fn returned a {kind}; it must return a floating-point tensor")
+        return loss.mean() if loss.dim() else loss
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

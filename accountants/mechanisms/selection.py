@@ -1,0 +1,51 @@
+"""The common values of many columns at once, for the price of one Gaussian query."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from accountants import special
+from accountants.events import EpsilonDelta, Event, Gaussian
+from accountants.ledger import Ledger
+from accountants.mechanisms import arguments
+from accountants.randomness import SecureRandom
+
+FEWEST = 2  # A value with a lower true count is never named, whatever the noise.
+
+
+def selection_event(noise_multiplier: float, delta: float) -> Event:
+    return Gaussian(noise_multiplier) + EpsilonDelta(0, delta)
+
+
+def threshold(columns: int, *, noise_multiplier: float, delta: float) -> float:
+    """The noised count that a value must pass."""
+    tail = -float(special.ndtri(delta / columns)) * (1 + 1e-9)
+    return FEWEST + noise_multiplier * math.sqrt(columns) * max(tail, 0)
+
+
+def common_values(
+    columns: Sequence[Mapping[str, int]],
+    *,
+    noise_multiplier: float,
+    delta: float,
+    ledger: Ledger,
+    rng: SecureRandom | None = None,
+) -> list[dict[str, float]]:
+    """For each column's counts, the values that may be named, in sorted order, with their noised counts.
+
+    Privacy:
+        :func:`selection_event`, provided one unit adds 1 to at most one count of each of the K columns. The
+        counts that are eligible with and without it move by at most sqrt(K) in L2. It makes at most K others
+        eligible, each at a count of ``FEWEST``, and the noise takes any of those past the threshold with
+        probability at most ``delta`` in all.
+    """
+    rng = arguments.charge(selection_event(noise_multiplier, delta), ledger, rng)
+    least = threshold(max(len(columns), 1), noise_multiplier=noise_multiplier, delta=delta)
+    named = []
+    for counts in columns:
+        values = sorted(value for value, count in counts.items() if count >= FEWEST)
+        noise = noise_multiplier * math.sqrt(len(columns)) * rng.normal(len(values))
+        noised = np.array([counts[value] for value in values]) + noise
+        named.append({value: float(n) for value, n in zip(values, noised, strict=True) if n > least})
+    return named
