@@ -8,7 +8,14 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from hushgrad import __version__
-from hushgrad.config import DEFAULT_PATE_PRESET, DEFAULT_PRESET, load_config, load_pate_config, presets
+from hushgrad.config import (
+    DEFAULT_PATE_PRESET,
+    DEFAULT_PRESET,
+    load_config,
+    load_pate_config,
+    load_reading,
+    presets,
+)
 from hushgrad.errors import UserError
 from hushgrad.output import check_out
 
@@ -32,7 +39,8 @@ def _root(
     """Train PyTorch models with differential privacy."""
 
 
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for release/ and private/.")]
+_OUT = typer.Option(metavar="DIR", help="The folder for release/ and private/.", show_default=False)
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the data and print the plan. Spends nothing.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Settings to change.", show_default=False)
 ]
@@ -51,23 +59,37 @@ def _settings(source: str, overrides: list[str] | None, default: str) -> tuple[s
     return source, overrides or []
 
 
+def _checked(out: Path | None, *, overwrite: bool, dry_run: bool) -> Path | None:
+    """The folder to write, or None for a dry run."""
+    if out is None and not dry_run:
+        raise UserError("--out is missing; give a folder for the results, or use --dry-run")
+    if out is not None:
+        check_out(out := out.expanduser(), overwrite=overwrite)
+    return None if dry_run else out
+
+
 @app.command(
     short_help="Train a model by DP-SGD.",
     epilog="Example: hushgrad train digits privacy.epsilon=8 --out runs/digits",
 )
 def train(
-    out: Out,
+    out: Annotated[Path | None, _OUT] = None,
     source: Annotated[str, _source("train")] = DEFAULT_PRESET,
     overrides: Overrides = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Train a model by DP-SGD, and write what may be published to DIR/release."""
     config = load_config(*_settings(source, overrides, DEFAULT_PRESET))
-    check_out(out := out.expanduser(), overwrite=overwrite)
+    folder = _checked(out, overwrite=overwrite, dry_run=dry_run)
+    if folder is None:
+        from hushgrad.dry_run import show_plan
+
+        return show_plan(config)
 
     from hushgrad.train import train
 
-    train(config, out, overwrite=overwrite)
+    train(config, folder, overwrite=overwrite)
 
 
 @app.command(
@@ -75,21 +97,45 @@ def train(
     epilog="Example: hushgrad pate pate-digits privacy.epsilon=8 --out runs/pate-digits",
 )
 def pate(
-    out: Out,
+    out: Annotated[Path | None, _OUT] = None,
     source: Annotated[str, _source("pate")] = DEFAULT_PATE_PRESET,
     overrides: Overrides = None,
     overwrite: Overwrite = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Train teachers, then a student on their noisy votes, and write what may be published to DIR/release.
 
     After an interruption, the same command goes on from the teachers that had finished.
     """
     config = load_pate_config(*_settings(source, overrides, DEFAULT_PATE_PRESET))
-    check_out(out := out.expanduser(), overwrite=overwrite)
+    folder = _checked(out, overwrite=overwrite, dry_run=dry_run)
 
-    from hushgrad.teaching.run import run
+    from hushgrad.teaching.run import run, show_plan
 
-    run(config, out, overwrite=overwrite)
+    return show_plan(config) if folder is None else run(config, folder, overwrite=overwrite)
+
+
+@app.command(
+    short_help="Use a released model.", epilog="Example: hushgrad predict runs/income new_people.csv"
+)
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or its release/.")],
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A table, images, a file of texts, or a text itself.")
+    ],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="In place of standard output.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace FILE.")] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="For a language model.")] = 40,
+) -> None:
+    """Write a released model's predictions as CSV. It reads release/ alone, and spends no budget."""
+    data, model = load_reading(overrides or [])
+
+    from hushgrad.predict import predict
+    from hushgrad.task import Request
+
+    request = Request(source, data, model, max_new_tokens)
+    predict(folder.expanduser(), request, out and out.expanduser(), overwrite=overwrite)
 
 
 _NOISE = typer.Option(

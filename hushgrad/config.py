@@ -14,17 +14,21 @@ from typing import Any, NamedTuple
 import yaml
 
 from hushgrad.errors import UserError, suggest
-from hushgrad.schema import Config, PateConfig
+from hushgrad.files.decoding import codec_of
+from hushgrad.schema import Config, Data, PateConfig
 
 DEFAULT_PRESET, DEFAULT_PATE_PRESET = "digits", "pate-digits"
 
 _MAX_BYTES = 1 << 18
+_MAX_VALUES = 100_000  # In one list or mapping, which YAML's aliases could make enormous.
+_PREDICT_KEYS = ("data.text", "data.header", "data.delimiter", "data.decimal", "data.pixel_max", "model.name")
 _NULLS = ("", "~", "null", "none")
 
 
 class _Entry(NamedTuple):
     text: str
     where: str  # The start of a message about it.
+    node: yaml.Node | None = None  # In place of the text, for a list or a mapping.
 
 
 def _keys(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
@@ -72,6 +76,16 @@ def load_pate_config(source: str | Path = DEFAULT_PATE_PRESET, overrides: Sequen
     return _load(_PATE, source, overrides)
 
 
+def load_reading(overrides: Sequence[str]) -> tuple[Data, str | None]:
+    """The settings of ``hushgrad predict``: how to read its input, and a model's import path."""
+    entries = _parse_overrides(_TRAIN, overrides)
+    for key in entries:
+        if key not in _PREDICT_KEYS:
+            raise UserError(f"{key} has no use in hushgrad predict; it takes {', '.join(_PREDICT_KEYS)}")
+    model = _parse(_TRAIN, "model.name", entries["model.name"]) if "model.name" in entries else None
+    return _build(_TRAIN, Data, "data.", entries | {"data.name": _Entry("custom", "")}), model
+
+
 def as_dict(config: Config | PateConfig) -> dict[str, Any]:
     """Every key with its value."""
     values = {}
@@ -79,12 +93,25 @@ def as_dict(config: Config | PateConfig) -> dict[str, Any]:
         value: Any = config
         for part in key.split("."):
             value = getattr(value, part)
-        values[key] = str(value) if isinstance(value, Path) else value
+        values[key] = _plain(value)
     return values
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return str(value) if isinstance(value, Path) else value
+    if not all(isinstance(each, str) for each in value):
+        return {
+            each.name: {k: _plain(v) for k, v in vars(each).items() if k != "name" and v is not None}
+            for each in value
+        }
+    return list(value) or None
 
 
 def _load(command: _Command, source: str | Path, overrides: Sequence[str]) -> Any:
     known = presets(command.name)
+    if command is _PATE and source == "tabular":
+        source = "pate-tabular"
     if source in known:
         own = {"preset": _Entry(str(source), "")}
     elif Path(source).exists() or Path(source).suffix:
@@ -99,11 +126,28 @@ def _load(command: _Command, source: str | Path, overrides: Sequence[str]) -> An
     if named is None and "privacy.epsilon" not in entries:
         raise UserError(f"{source} does not set privacy.epsilon; set it, or name a preset to take it from")
     # Without a named preset, a file starts from the one for its data.
-    data = _parse(command, "data.name", entries["data.name"]) if "data.name" in entries else DEFAULT_PRESET
+    data = "tabular" if "data.target" in entries else DEFAULT_PRESET
+    if "data.name" in entries:
+        data = _parse(command, "data.name", entries["data.name"])
     base = named.text if named else command.prefix + data
     if base not in known:
         raise UserError(f"{named.where if named else ''}preset is {base!r}{_not_a_preset(command, base)}")
-    return _build(command, command.schema, "", _read(command, known[base]) | entries)
+    config = _build(command, command.schema, "", _read(command, known[base]) | entries)
+    _check_relevance(command, config)
+    return config
+
+
+def _check_relevance(command: _Command, config: Config | PateConfig) -> None:
+    """A key that was silently ignored could be ``data.unit``."""
+    kind = config.data.name
+    for key, value in as_dict(config).items():
+        field = command.keys[key]
+        if (only := field.metadata["only"]) and kind not in only and value != _plain(field.default):
+            usable = [name for each in only if (name := command.prefix + each) in presets(command.name)]
+            raise UserError(
+                f"{key} is {value!r:.80}, which {kind} has no use for; remove it, or start from the preset "
+                + " or ".join(usable)
+            )
 
 
 def _not_a_preset(command: _Command, name: str) -> str:
@@ -124,12 +168,37 @@ def _build(command: _Command, schema: Any, prefix: str, entries: dict[str, _Entr
 
 def _parse(command: _Command, key: str, entry: _Entry) -> Any:
     field, text = command.keys[key], entry.text.strip()
-    if text.lower() in _NULLS and field.default is None:
-        return None
+    if entry.node is None and text.lower() in _NULLS and field.default in (None, ()):
+        return field.default
+    value: Any = text
     try:
-        return field.metadata["parser"](text)
+        if field.metadata["nested"] and (entry.node or text[0] in "[{"):
+            value = _tree(entry.node or _composed(text), iter(range(_MAX_VALUES)))
+        return field.metadata["parser"](value)
     except ValueError as fix:
-        raise UserError(f"{entry.where}{key} is {repr(text[:80]) if text else 'empty'}; {fix}") from None
+        shown = "not valid" if entry.node else repr(text[:80]) if text else "empty"
+        raise UserError(f"{entry.where}{key} is {shown}; {fix}") from None
+
+
+def _composed(text: str) -> Any:
+    try:
+        return yaml.compose(text[:_MAX_BYTES], Loader=yaml.SafeLoader)
+    except (yaml.YAMLError, OverflowError, RecursionError):
+        raise ValueError("check its brackets and quotes") from None
+
+
+def _tree(node: yaml.Node, room: Iterator[int], depth: int = 0) -> Any:
+    """Lists and dicts of text."""
+    if next(room, None) is None or depth > 3:
+        raise ValueError(f"it may hold {_MAX_VALUES} values, nested three deep")
+    if isinstance(node, yaml.SequenceNode):
+        return [_tree(item, room, depth + 1) for item in node.value]
+    if not isinstance(node, yaml.MappingNode):
+        return node.value
+    pairs = [(_tree(name, room, depth + 1), _tree(item, room, depth + 1)) for name, item in node.value]
+    if not all(isinstance(name, str) for name, _ in pairs) or len(dict(pairs)) < len(pairs):
+        raise ValueError("each name in it must be plain text, given once")
+    return dict(pairs)
 
 
 def _add(command: _Command, entries: dict[str, _Entry], key: str, entry: _Entry) -> None:
@@ -196,13 +265,7 @@ def _read(command: _Command, path: Path) -> dict[str, _Entry]:
 
 
 def _decode(raw: bytes) -> str:
-    if raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        text = raw.decode("utf-16")
-    else:
-        try:
-            text = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
+    text = raw.decode(*codec_of(raw))
     # Pasting from a web page brings no-break spaces, and YAML rejects a tab even at the end of a line.
     return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
 
@@ -225,6 +288,8 @@ def _collect(
                 _collect(command, node, f"{key}.", path, entries)
         elif isinstance(node, yaml.ScalarNode):
             _add(command, entries, key, _Entry(node.value, where))
+        elif key in command.keys and command.keys[key].metadata["nested"]:
+            _add(command, entries, key, _Entry("", where, node))
         elif (
             not prefix and key not in command.keys and isinstance(node, yaml.MappingNode) and key != "preset"
         ):

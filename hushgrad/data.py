@@ -10,7 +10,7 @@ from torch.utils.data import TensorDataset
 from hushgrad.download import fetch, is_intact
 from hushgrad.errors import UserError
 from hushgrad.idx import read_idx
-from hushgrad.schema import Data
+from hushgrad.schema import Source
 
 CLASSES = 10
 SIDES = {"digits": 8, "mnist": 28, "fashion-mnist": 28}
@@ -58,8 +58,10 @@ _SOURCES = {
 }
 
 
-def load_data(data: Data) -> tuple[TensorDataset, TensorDataset]:
+def load_data(data: Source) -> tuple[TensorDataset, TensorDataset]:
     """The training and test sets: images (1, side, side) scaled to [-1, 1], and labels."""
+    if data.name not in SIDES:
+        raise UserError(f"data.name is {data.name}, which is not built in; use one of {', '.join(SIDES)}")
     if data.name == "digits":
         return _digits(data)
     paths = _published(data.name) if data.path is None else [_find(data.path, name) for name in _FILES]
@@ -71,9 +73,12 @@ def _dataset(name: str, images: NDArray[Any], labels: NDArray[Any]) -> TensorDat
     return TensorDataset(pixels.mul_(2 / BRIGHTEST[name]).sub_(1), torch.tensor(labels, dtype=torch.int64))
 
 
-def _digits(data: Data) -> tuple[TensorDataset, TensorDataset]:
+def _digits(data: Source) -> tuple[TensorDataset, TensorDataset]:
     if data.path is not None:
-        raise UserError(f"data.path is {data.path}, but digits is built in; remove it, or set data.name")
+        raise UserError(
+            f"data.path is {data.path}, but digits is built in; remove it, or start from the preset for your "
+            "data: tabular, images or text"
+        )
     from sklearn.datasets import load_digits  # Takes a second to import.
 
     # The data are public, and every fifth image is declared the test set.

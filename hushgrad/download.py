@@ -12,7 +12,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from hushgrad.errors import UserError
-from hushgrad.idx import open_plain
+from hushgrad.files.decoding import open_plain
 
 _TIMEOUT_SECONDS = 30
 _MAX_BYTES = 1 << 27

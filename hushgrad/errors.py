@@ -8,6 +8,12 @@ class UserError(Exception):
     """Shown as one line, with exit status 2. It names the field, the value and the fix."""
 
 
+def listed(names: Iterable[str], most: int = 60) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(repr(name[:60]) for name in names[:most]) + rest
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or else all of them."""
     known = list(known)

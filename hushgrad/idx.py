@@ -5,22 +5,15 @@ import math
 import struct
 import zlib
 from pathlib import Path
-from typing import IO, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hushgrad.errors import UserError
+from hushgrad.files.decoding import open_plain
 
 _MAX_BYTES = 1 << 31
 _UNSIGNED_BYTES = b"\0\0\x08"
-
-
-def open_plain(path: Path) -> IO[bytes]:
-    """Open ``path`` decompressed. Its name is no guide, as browsers unzip files and keep the ``.gz``."""
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
 def read_idx(path: Path, item_shape: tuple[int, ...]) -> NDArray[np.uint8]:

@@ -1,30 +1,107 @@
-"""The built-in image classifiers."""
+"""The built-in networks, and the user's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from accountants import SecureRandom
+from dpsgd.clipping.forward import LossFn
+from dpsgd.global_rngs import secret_torch_rngs
+from hushgrad import imports
 from hushgrad.data import CLASSES, SIDES
-from hushgrad.errors import UserError
-from hushgrad.schema import Config
+from hushgrad.errors import UserError, suggest
+from hushgrad.parsers import is_import_path
+from hushgrad.schema import NETWORKS, Config
+
+_POOLED = 4  # The side of the last feature map.
 
 
-def build_model(config: Config) -> nn.Sequential:
-    side = SIDES[config.data.name]
-    if config.model.name == "cnn" and side != 28:
+@contextmanager
+def secret_initialisation(seed: int | None, stream: str = "initial weights") -> Iterator[None]:
+    """Through the cipher, since initial weights can be read from a model and must not give the seed away."""
+    with secret_torch_rngs(SecureRandom(seed=seed, stream=stream), []):
+        yield
+
+
+def check_name(name: str, data: str, known: tuple[str, ...] = NETWORKS) -> None:
+    if name not in known and not is_import_path(name):
+        raise UserError(f"model.name is {name!r}, which {data} does not have; {suggest(name, known)}")
+
+
+def build_model(config: Config) -> nn.Module:
+    """For a built-in data set."""
+    name, side = config.model.name, SIDES[config.data.name]
+    check_name(name, config.data.name)
+    if name == "cnn" and side != 28:
         raise UserError(f"model.name is cnn, which needs 28x28 images; use mlp for {config.data.name}")
-    return classifier(config.model.name, inputs=side * side, hidden=config.model.hidden)
+    if is_import_path(name):
+        return users_model(name, inputs=side * side, outputs=CLASSES)
+    return classifier(name, inputs=side * side, hidden=config.model.hidden)
 
 
-def classifier(name: str, *, inputs: int, hidden: int) -> nn.Sequential:
+def users_model(import_path: str, **sizes: int) -> nn.Module:
+    model = imports.call("model.name", import_path, **sizes)
+    if not isinstance(model, nn.Module) or not any(each.requires_grad for each in model.parameters()):
+        raise UserError(
+            f"model.name is {import_path}, which gave a {type(model).__name__}; it must give a "
+            "torch.nn.Module with parameters to train"
+        )
+    if not all(isinstance(value, Tensor) for value in model.state_dict().values()):
+        raise UserError(
+            f"model.name is {import_path}, whose state_dict cannot be saved; keep only tensors in it"
+        )
+    return model
+
+
+def users_loss(import_path: str) -> LossFn:
+    loss = imports.resolve("training.loss", import_path)
+    if isinstance(loss, type):
+        raise UserError(f"training.loss is {import_path}, a class; name a function of (model, batch)")
+    return loss
+
+
+def cross_entropy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    return F.cross_entropy(*scores_and_labels(model, batch))
+
+
+def scores_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    inputs, labels = batch
+    return model(inputs), labels
+
+
+def image_network(name: str, *, side: int, hidden: int, outputs: int) -> nn.Sequential:
+    """For colour images of any size."""
+    if name != "cnn":
+        return classifier(name, inputs=3 * side * side, hidden=hidden, outputs=outputs)
+    layers, channels = [], 3
+    for width in (16, 32, 64, 64, 64, 64, 64, 64):
+        layers += [
+            nn.Conv2d(channels, width, 3, padding=1),
+            nn.GroupNorm(4, width),
+            nn.Tanh(),
+            nn.MaxPool2d(2),
+        ]
+        channels, side = width, side // 2
+        if side < 2 * _POOLED:
+            break
+    head = classifier("mlp", inputs=channels * side * side, hidden=hidden, outputs=outputs)
+    return nn.Sequential(*layers, *head).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def classifier(name: str, *, inputs: int, hidden: int, outputs: int = CLASSES) -> nn.Sequential:
     if name == "linear":
-        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, CLASSES))
+        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
     if name == "mlp":
-        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, CLASSES))
+        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, outputs))
     # The tanh network that Tramer and Boneh 2021 train end to end.
     model = nn.Sequential(
         nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1),
         nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1),
-        nn.Flatten(), nn.Linear(512, hidden), nn.Tanh(), nn.Linear(hidden, CLASSES),
+        nn.Flatten(), nn.Linear(512, hidden), nn.Tanh(), nn.Linear(hidden, outputs),
     )  # fmt: skip
     # Pooling is several times faster with channels last.
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

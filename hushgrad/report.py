@@ -1,27 +1,44 @@
 """What a run says about itself. Everything here may be published."""
 
+import importlib.metadata
 import json
-from collections.abc import Iterable, Mapping
-from html import escape
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import dpsgd
+from accountants import EpsilonDelta, Event, Statement, epsilon, in_plain_words, true_positive_rate
 from hushgrad import __version__
 from hushgrad.config import as_dict
-from hushgrad.schema import Config, PateConfig
+from hushgrad.page import page, table
+from hushgrad.schema import BUILT_IN, Config, PateConfig
+
+__all__ = ["FORMAT_VERSION", "make_report", "report_of", "table", "write_report"]
 
 FORMAT_VERSION = 1
 
 # Named one by one, so that a new key stays private until it is added here.
-_PUBLIC_KEYS = (
+PUBLIC_KEYS = (
     "data.name",
+    "data.target",
+    "data.unit",
+    "data.rows_per_unit",
+    "data.holdout",
+    "data.max_length",
+    "data.image_size",
+    "data.augment",
     "model.name",
     "model.hidden",
+    "model.tune",
+    "model.lora_rank",
+    "privacy.enabled",
     "privacy.epsilon",
     "privacy.delta",
+    "privacy.schema_share",
     "privacy.max_grad_norm",
     "privacy.clipping",
     "training.epochs",
@@ -31,26 +48,68 @@ _PUBLIC_KEYS = (
     "training.momentum",
     "training.weight_decay",
     "training.cooldown",
+    "training.views",
+    "training.loss",
 )
-_STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 46rem; margin: 2rem auto; padding: 0 1rem }
-h2 { font-size: 1.15rem; margin: 1.6rem 0 .4rem }
-.guarantee { border-left: 4px solid #2a7f62; padding: .6rem 1rem; background: #2a7f6218 }
-table { border-collapse: collapse; width: 100% } li { overflow-wrap: anywhere } ul { margin: 0 }
-th, td { padding: .15rem 2rem .15rem 0; border-bottom: 1px solid #8884 }
-th { text-align: left; font-weight: normal; width: 14rem } img { max-width: 100% }
-"""
+_LIBRARIES = {"images": ("pillow",), "text": ("transformers",), "language-model": ("transformers",)}
+_FILES = "The file's encoding, its delimiter and its header, including the names of the columns."
+_OWN_FILES = {"tabular": _FILES, "text": _FILES, "language-model": _FILES}
+
+
+def not_covered(kind: str, *, public_test: bool) -> tuple[str, ...]:
+    """Whatever these commands learn from the data is charged, which the library's own list cannot assume."""
+    exclusions = (
+        "Test data, and metrics computed on it: they are treated as public." * public_test,
+        "Tuning: settings chosen by looking at this data or at other runs on it.",
+        "Other releases from the same people. Each adds to what is known of them.",
+        "Data that the model was pretrained on.",
+        "What the config declares, such as classes, categories and bounds: it is treated as public."
+        * (kind not in BUILT_IN),
+        _OWN_FILES.get(kind, ""),
+        "Anything learnt from the data before hushgrad read it, or by code of the user's own.",
+        "Floating-point and timing channels, error messages and warnings, and whether the run finished.",
+    )
+    return tuple(filter(None, exclusions))
+
+
+def explained(
+    statement: Statement, charges: Mapping[str, Event], worst: Sequence[Event], delta: float
+) -> dict[str, Any]:
+    """``statement`` with what each charge was for. A unit is exposed to one of ``worst``."""
+    alone = [e.epsilon if isinstance(e, EpsilonDelta) else epsilon(e, delta=delta) for e in charges.values()]
+    return replace(statement, charges=tuple(map(repr, charges.values()))).to_dict() | {
+        "purposes": list(charges),
+        "epsilons_alone": alone,
+        "in_plain_words": in_plain_words(max(worst, key=true_positive_rate) if len(worst) > 1 else worst[0]),
+    }
+
+
+def assemble(
+    privacy: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    metrics: Mapping[str, float],
+    evaluation: Mapping[str, Any],
+) -> dict[str, Any]:
+    versions = {"hushgrad": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    used = ("numpy", *_LIBRARIES.get(settings["data.name"], ()), *["peft"] * ("model.lora_rank" in settings))
+    return {
+        "format_version": FORMAT_VERSION,
+        "privacy": privacy,
+        "metrics": metrics,
+        "evaluation": evaluation,
+        "settings": settings,
+        "versions": versions | {name: importlib.metadata.version(name) for name in used},
+    }
 
 
 def make_report(config: Config, trainer: dpsgd.Trainer, *, test_accuracy: float) -> dict[str, Any]:
-    privacy = {
-        **trainer.statement().to_dict(),
-        "noise_multiplier": trainer.noise_multiplier,
-        "sample_rate": trainer.sample_rate,
-        "steps": trainer.steps,
-        "max_grad_norm": trainer.max_grad_norm,
-    }
-    return report_of(privacy, config, _PUBLIC_KEYS, test_accuracy=test_accuracy)
+    """For a trainer that was run by hand."""
+    plan = ("noise_multiplier", "sample_rate", "steps", "max_grad_norm")
+    privacy = trainer.statement().to_dict() | {name: getattr(trainer, name) for name in plan}
+    report = report_of(privacy, config, PUBLIC_KEYS, test_accuracy=test_accuracy)
+    for key in ("model.name", "training.loss"):
+        report["settings"][key] = report["settings"][key] and Path(report["settings"][key]).name
+    return report
 
 
 def report_of(
@@ -58,50 +117,23 @@ def report_of(
     config: Config | PateConfig,
     public_keys: Iterable[str],
     *,
-    test_accuracy: float,
+    test_accuracy: float | None,
 ) -> dict[str, Any]:
-    settings = as_dict(config)
-    return {
-        "format_version": FORMAT_VERSION,
-        "privacy": privacy,
-        "metrics": {"test_accuracy": test_accuracy},
-        "settings": {key: settings[key] for key in public_keys},
-        "versions": {"hushgrad": __version__, "torch": str(torch.__version__)},
-    }
+    values = as_dict(config)
+    settings = {key: values[key] for key in ("data.name", *public_keys)}
+    if test_accuracy is None:
+        return assemble(privacy, settings, {}, {"data": None, "noised": False})
+    source = "built-in" if config.data.name in BUILT_IN else "supplied"
+    return assemble(privacy, settings, {"test_accuracy": test_accuracy}, {"data": source, "noised": False})
 
 
-def write_report(report: Mapping[str, Any], folder: Path, sections: Mapping[str, str] | None = None) -> None:
-    """``sections`` has the titles and HTML of any that follow the result."""
+def write_report(
+    report: Mapping[str, Any],
+    folder: Path,
+    sections: Mapping[str, str] | None = None,
+    *,
+    about: Mapping[str, Any] | None = None,
+) -> None:
+    """``sections`` has the titles and HTML of any that follow the ledger, and ``about`` is ``model.json``."""
     (folder / "report.json").write_text(json.dumps(report, indent=2, allow_nan=False) + "\n", "utf-8")
-    (folder / "report.html").write_text(_page(report, sections or {}), "utf-8")
-
-
-def table(values: Mapping[str, Any]) -> str:
-    rows = (f"<tr><th>{escape(key)}</th><td>{escape(str(value))}</td></tr>" for key, value in values.items())
-    return f"<table>{''.join(rows)}</table>"
-
-
-def _page(report: Mapping[str, Any], extra: Mapping[str, str]) -> str:
-    def items(texts: Iterable[str]) -> str:
-        return "<ul>" + "".join(f"<li>{escape(text)}</li>" for text in texts) + "</ul>"
-
-    privacy = report["privacy"]
-    sections = {
-        "Result": table({"Test accuracy": f"{report['metrics']['test_accuracy']:.1%}"}),
-        **extra,
-        "Assumed": items(privacy["assumptions"]),
-        "Not covered": items(privacy["not_covered"]),
-        "Charged": items(privacy["charges"]),
-        "Settings": table(report["settings"]),
-        "Versions": table(report["versions"]),
-    }
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>Privacy report</title><style>{_STYLE}</style><h1>Privacy report</h1>",
-            f'<p class="guarantee">{escape(privacy["guarantee"])}</p>',
-            *(f"<h2>{title}</h2>{body}" for title, body in sections.items()),
-            "</html>\n",
-        ]
-    )
+    (folder / "report.html").write_text(page(report, sections or {}, about or {}), "utf-8")

@@ -1,92 +1,139 @@
 """``hushgrad train``: from a config to a released model."""
 
+import copy
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.data import TensorDataset
+import numpy as np
+from torch.utils.data import Subset
 
 import dpsgd
-from accountants import SecureRandom
-from dpsgd.global_rngs import secret_torch_rngs
-from hushgrad.data import load_data
-from hushgrad.errors import UserError
-from hushgrad.models import build_model, choose_device
+from accountants import Gaussian, Ledger, SecureRandom, calibrate
+from hushgrad import baseline, claims
+from hushgrad.evaluation import Floats, exact_metrics, noised_metrics, score_rows
 from hushgrad.output import staged
-from hushgrad.report import make_report, write_report
-from hushgrad.results import accuracy, announce, write_model, write_private
-from hushgrad.schema import Config, Training
+from hushgrad.release import write_about
+from hushgrad.report import assemble, write_report
+from hushgrad.results import announce, write_private
+from hushgrad.run import Run
+from hushgrad.schema import BUILT_IN, Config
+from hushgrad.survey import Survey
+from hushgrad.task import Task
+
+_NOT_PRIVATE = "This model was trained with privacy.enabled=false. It protects nobody: do not publish it.\n"
+
+
+class _Result(NamedTuple):
+    metrics: dict[str, float]
+    evaluation: dict[str, Any]
+    private: dict[str, float]
+    charge: Gaussian | None = None  # On the held-out units.
 
 
 def train(config: Config, out: Path, *, overwrite: bool = False) -> None:
-    device = choose_device(config.training.device)
-    if config.training.cuda_graphs and device.type != "cuda":
-        raise UserError(f"training.cuda_graphs is true, but the device is {device}; set it to false")
-    # Through the cipher, since initial weights can be read from a model and must not give the seed away.
-    with secret_torch_rngs(SecureRandom(seed=config.seed, stream="initial weights"), []):
-        model = build_model(config).to(device)
-    train_set, test_set = load_data(config.data)
-    trainer = _make_trainer(config, model, train_set)
-
+    run = Run(config)
+    privacy, plan = config.privacy, run.plan
+    ledger = Ledger(epsilon=privacy.epsilon, delta=privacy.delta) if privacy.enabled else None
     with staged(out, overwrite=overwrite) as stage:
-        print(
-            f"Training {config.model.name} on {config.data.name} ({device}): {trainer.steps} steps, "
-            f"sample rate {trainer.sample_rate:.3g}, noise multiplier {trainer.noise_multiplier:.3g}",
-            flush=True,
-        )
-        trainer.fit()
-        report = make_report(config, trainer, test_accuracy=accuracy(model, test_set))
-        about = {"model": config.model.name, "hidden": config.model.hidden}
-        write_model(model, config.data.name, about, stage / "release")
-        write_report(report, stage / "release")
-        write_private(config, {"train_accuracy": accuracy(model, train_set)}, stage / "private")
+        release = stage / "release"
+        task = run.task(Survey(plan.terms, ledger, run.config.seed))
+        with run.running("scoring the model"):
+            before = _scores_before(run, task)
+        with run.running("training"):
+            trainer = _trainer(run, task, ledger) if ledger else None
+            noise = f"noise multiplier {plan.noise_multiplier:.3g}" if trainer else "NO PRIVACY"
+            print(
+                f"Training {run.config.model.name} on {config.data.name} ({run.device}): {plan.steps} steps, "
+                f"sample rate {plan.sample_rate:.3g}, {noise}",
+                flush=True,
+            )
+            trainer.fit() if trainer else baseline.fit(run, task)
+            task.save(release)  # Before scoring, in which a model could store what it is shown.
+            result = _evaluate(run, task, ledger, before)
+        about = task.about and {"data": config.data.name, **task.about}
+        if about:
+            write_about(about, release)
+        if trainer is None:
+            (release / "NOT-PRIVATE.txt").write_text(_NOT_PRIVATE, "utf-8")
+        said = claims.of_training(run, trainer, result.charge)
+        report = assemble(said, claims.settings(run, task), result.metrics, result.evaluation)
+        write_report(report, release, about=about)
+        write_private(config, result.private, stage / "private")
     announce(report, out)
 
 
-def _loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-    images, labels = batch
-    return F.cross_entropy(model(images), labels)
+def _trainer(run: Run, task: Task, ledger: Ledger) -> dpsgd.Trainer:
+    config, plan, optimizer = run.config, run.plan, run.optimizer(task)
+    suits_graphs = (
+        run.device.type == "cuda" and task.small and not (run.has_users_code or run.kind.units.people)
+    )
+    return dpsgd.Trainer(
+        task.model,
+        optimizer,
+        task.train.dataset,
+        task.loss,
+        noise_multiplier=plan.noise_multiplier,
+        ledger=ledger,
+        max_grad_norm=config.privacy.max_grad_norm,
+        clipping=config.privacy.clipping,
+        unit_ids=task.train.people,
+        rows_per_unit=config.data.rows_per_unit,
+        units=plan.units,
+        steps=plan.steps,
+        batch_size=plan.batch_size,
+        scheduler=run.scheduler(optimizer),
+        views=config.training.views,
+        physical_batch_size=config.training.physical_batch_size,
+        cuda_graphs=suits_graphs if config.training.cuda_graphs is None else config.training.cuda_graphs,
+        seed=config.seed,
+    )
 
 
-def _make_optimizer(training: Training, model: nn.Module) -> torch.optim.Optimizer:
-    shared: dict[str, Any] = {"lr": training.learning_rate, "weight_decay": training.weight_decay}
-    if training.optimizer == "adam":
-        return torch.optim.AdamW(model.parameters(), betas=(training.momentum, 0.999), **shared)
-    return torch.optim.SGD(model.parameters(), momentum=training.momentum, **shared)
+def _scores_before(run: Run, task: Task) -> Floats | None:
+    """Also a rehearsal, so that the user's code fails before the budget is spent, and not after."""
+    if task.test is None or not (task.scoring.before or run.has_users_code):
+        return None
+    dataset = task.test.dataset
+    if task.scoring.before:
+        return score_rows(task.model, task.scoring, dataset)
+    # On a copy, since no guard watches what a model stores here.
+    score_rows(copy.deepcopy(task.model), task.scoring, Subset(dataset, range(min(len(dataset), 8))))
+    return None
 
 
-def _make_trainer(config: Config, model: nn.Module, dataset: TensorDataset) -> dpsgd.Trainer:
-    privacy, training = config.privacy, config.training
-    units = privacy.units or len(dataset)
-    if training.batch_size > units:
-        raise UserError(
-            f"training.batch_size is {training.batch_size}, more than the {units} training rows; "
-            f"use at most {units}"
+def _evaluate(run: Run, task: Task, ledger: Ledger | None, before: Floats | None) -> _Result:
+    """Privacy:
+    A held-out unit reaches only these metrics, and a training unit reaches them only through the model. So
+    they get a budget of their own, no larger than what training spent (parallel composition).
+    """
+    result = _Result({}, {"data": None, "noised": False}, {})
+    if task.test is not None:
+        measures = [m._replace(name=f"test_{m.name}") for m in task.scoring.measures]
+        values = score_rows(task.model, task.scoring, task.test.dataset)
+        if before is not None:
+            measures += [m._replace(name=f"{m.name}_before") for m in measures]
+            values = np.concatenate([values, before], axis=1)
+        exact, held = exact_metrics(measures, values), bool(run.kind.units.holdout)
+        source = "held-out" if held else "built-in" if run.config.data.name in BUILT_IN else "supplied"
+        result = _Result(exact, {"data": source, "noised": False}, {})
+        if held and ledger is not None:
+            spent = max(ledger.planned_epsilon(), math.ulp(0))
+            noise = calibrate(Gaussian, epsilon=spent, delta=ledger.delta)
+            metrics, ranges = noised_metrics(
+                measures,
+                values,
+                task.test.people,
+                noise_multiplier=noise,
+                ledger=Ledger(epsilon=spent, delta=ledger.delta),
+                rng=SecureRandom(seed=run.config.seed, stream="held-out metrics"),
+            )
+            result = _Result(
+                metrics, {"data": source, "noised": True, "ranges": ranges}, exact, Gaussian(noise)
+            )
+    if task.small:  # Last, so that no training row can leave a trace in what is released.
+        trained = exact_metrics(
+            task.scoring.measures, score_rows(task.model, task.scoring, task.train.dataset)
         )
-    optimizer = _make_optimizer(training, model)
-    try:
-        trainer = dpsgd.Trainer(
-            model,
-            optimizer,
-            dataset,
-            _loss,
-            epsilon=privacy.epsilon,
-            delta=privacy.delta,
-            max_grad_norm=privacy.max_grad_norm,
-            clipping=privacy.clipping,
-            units=units,
-            epochs=training.epochs,
-            batch_size=training.batch_size,
-            physical_batch_size=training.physical_batch_size,
-            cuda_graphs=next(model.parameters()).is_cuda and training.cuda_graphs is not False,
-            seed=config.seed,
-        )
-    except ValueError as error:  # The schema has passed each value, so this is a budget that cannot be met.
-        raise UserError(f"privacy.{error}") from None
-    if training.cooldown:
-        trainer.scheduler = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min(1.0, (1 - step / trainer.steps) / training.cooldown)
-        )
-    return trainer
+        result.private.update({f"train_{name}": value for name, value in trained.items()})
+    return result

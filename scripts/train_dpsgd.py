@@ -28,7 +28,8 @@ def main(config: Config) -> None:
     model = nn.Sequential(
         nn.Flatten(), nn.Linear(images[0].numel(), hidden), nn.Tanh(), nn.Linear(hidden, 10)
     )
-    optimizer = torch.optim.SGD(model.parameters(), config.training.learning_rate, config.training.momentum)
+    learning_rate = config.training.learning_rate or 0.1
+    optimizer = torch.optim.SGD(model.parameters(), learning_rate, config.training.momentum)
 
     trainer = dpsgd.Trainer(
         model,
@@ -40,7 +41,7 @@ def main(config: Config) -> None:
         max_grad_norm=config.privacy.max_grad_norm,
         units=config.privacy.units,
         epochs=config.training.epochs,
-        batch_size=config.training.batch_size,
+        batch_size=config.training.batch_size or 256,
         seed=config.seed,
     )
     trainer.fit()

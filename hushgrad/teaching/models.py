@@ -22,6 +22,7 @@ from hushgrad.models import choose_device, classifier
 from hushgrad.report import FORMAT_VERSION
 from hushgrad.scattering import Scattering
 from hushgrad.schema import Features, Learner, PateConfig
+from hushgrad.tables.columns import Schema
 from hushgrad.teaching.estimators import FLOOR, GROUP, Projection, SphereKernel
 
 
@@ -41,8 +42,8 @@ def projection(features: Features) -> Projection | None:
     return Projection(features.components, features.whitening, grouped=features.name == "scattering")
 
 
-def learner(config: PateConfig, role: str) -> Any:
-    """The estimator or the network for the section called ``role``."""
+def learner(config: PateConfig, role: str, schema: Schema | None = None) -> Any:
+    """The estimator or the network for the section called ``role``. A table has a ``schema``."""
     section: Learner = getattr(config, role)
     images = projection(config.features) is None
     if section.model == "cnn" and SIDES[config.data.name] != 28:
@@ -55,9 +56,10 @@ def learner(config: PateConfig, role: str) -> Any:
                 f"{role}.{key} is {getattr(section, key)}, which needs images; set features.name=pixels and "
                 "clear features.components="
             )
-    inputs = config.features.components or width(config)
+    inputs = schema.inputs if schema else config.features.components or width(config)
+    outputs = schema.outputs if schema else CLASSES
     return pate.Network(
-        functools.partial(network, section.model, inputs=inputs, hidden=section.hidden),
+        functools.partial(network, section.model, inputs=inputs, hidden=section.hidden, outputs=outputs),
         steps=section.steps,
         batch_size=section.batch_size,
         learning_rate=section.learning_rate,
@@ -67,14 +69,14 @@ def learner(config: PateConfig, role: str) -> Any:
     )
 
 
-def network(name: str, *, inputs: int, hidden: int) -> nn.Sequential:
+def network(name: str, *, inputs: int, hidden: int, outputs: int = CLASSES) -> nn.Sequential:
     if name != "cnn":
-        return classifier(name, inputs=inputs, hidden=hidden)
+        return classifier(name, inputs=inputs, hidden=hidden, outputs=outputs)
     # Strides in place of pooling, which is slow in a stack.
     return nn.Sequential(
         nn.Conv2d(1, math.ceil(hidden / 2), 5, stride=2, padding=2), nn.ReLU(),
         nn.Conv2d(math.ceil(hidden / 2), hidden, 3, stride=2), nn.ReLU(),
-        nn.Flatten(), nn.Linear(36 * hidden, CLASSES),
+        nn.Flatten(), nn.Linear(36 * hidden, outputs),
     )  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 """From a config to a PATE job, and to its three sets of rows. The plan reads no data."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +13,11 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 import pate
-from accountants import compose
+from accountants import Event, Ledger, compose, epsilon
 from hushgrad.data import CLASSES, load_data
 from hushgrad.errors import UserError
 from hushgrad.schema import PateConfig
+from hushgrad.tables.columns import Schema
 from hushgrad.teaching.models import learner, projection, width
 from pate.aggregators import Aggregator
 from pate.analysis import SmoothRelease
@@ -37,12 +40,20 @@ _KEY_OF = {  # The library's names, with which its errors start.
 _STAND_IN_CONSENSUS = 0.9
 _RELEASE_SHARE = 0.3  # Of epsilon, by itself. Costs add nearly as squares, so the answers lose far less.
 _FEWEST_TEACHERS = 10
+_NOTHING = compose([])
 
 
 class Split(NamedTuple):
     private: TensorDataset
-    public: Tensor  # Images alone: their labels are never read.
+    public: Tensor  # Inputs alone: their labels are never read.
     test: TensorDataset
+    ids: list[bytes] | None = None  # Of the private rows.
+
+
+class Plan(NamedTuple):
+    aggregator: Aggregator
+    teachers: int
+    release: SmoothRelease | None
 
 
 def split(config: PateConfig) -> Split:
@@ -56,13 +67,7 @@ def split(config: PateConfig) -> Split:
             )
         )
         private = TensorDataset(*private[np.arange(len(private)) % 4 > 0])
-    size = round(config.data.public * len(held))
-    if not 0 < size < len(held):
-        lacking = "public pool, which PATE needs" if size == 0 else "test rows"
-        raise UserError(
-            f"data.public is {config.data.public:g}, which of {len(held)} held-out rows leaves no "
-            f"{lacking}; use a share such as 0.9"
-        )
+    size = pool_size(config.data.public, len(held))
     for key, value, most, what in (
         ("aggregator.queries", config.aggregator.queries, size, "public rows"),
         ("features.components", config.features.components, size, "public rows"),
@@ -73,37 +78,77 @@ def split(config: PateConfig) -> Split:
     return Split(private, held.tensors[0][:size], TensorDataset(*held[size:]))
 
 
-def make_job(config: PateConfig, folder: Path | None) -> tuple[pate.PATE, int]:
-    """The job, and its number of teachers."""
-    privacy, student = config.privacy, config.student
-    teacher_model, student_model = learner(config, "teachers"), learner(config, "student")
+def pool_size(share: float, held: int) -> int:
+    size = round(share * held)
+    if not 0 < size < held:
+        lacking = "public pool, which PATE needs" if size == 0 else "test rows"
+        raise UserError(
+            f"data.public is {share:g}, which of {held} held-out rows leaves no {lacking}; use a share such "
+            "as 0.9"
+        )
+    return size
+
+
+def make_plan(config: PateConfig, beside: Event = _NOTHING) -> Plan:
+    """``beside`` is charged to the same budget."""
+    privacy = config.privacy
     _check_aggregator(config)
-    try:
-        teachers, release = config.teachers.count or _enough_teachers(config, None), None
+    with _budget_errors():
+        teachers, release = config.teachers.count or _enough_teachers(config, beside), None
         if privacy.data_dependent:
             release = _tuned_release(config, teachers)
-            teachers = config.teachers.count or _enough_teachers(config, release)
+            with_release = compose([release.event(privacy.delta), beside])
+            teachers = config.teachers.count or _enough_teachers(config, with_release)
+        aggregator = _aggregator(config, teachers)
+        if beside != _NOTHING:  # The curator knows of the release, but not of this.
+            aggregator = aggregator.calibrated(epsilon=privacy.epsilon, delta=privacy.delta, beside=beside)
+            if epsilon(aggregator.event + beside, delta=privacy.delta) > privacy.epsilon:
+                raise ValueError(
+                    f"epsilon is {privacy.epsilon:g}, but this noise and these queries cost more; clear one"
+                )
+    return Plan(aggregator, teachers, release)
+
+
+def make_job(
+    config: PateConfig,
+    folder: Path | None,
+    plan: Plan | None = None,
+    schema: Schema | None = None,
+    ledger: Ledger | None = None,
+) -> tuple[pate.PATE, int]:
+    """The job, and its number of teachers."""
+    privacy, student = config.privacy, config.student
+    teacher_model, student_model = learner(config, "teachers", schema), learner(config, "student", schema)
+    plan = plan or make_plan(config)
+    with _budget_errors():
         job = pate.PATE(
             teacher_model,
             student_model,
-            classes=range(CLASSES),
-            num_teachers=teachers,
+            classes=range(schema.outputs if schema else CLASSES),
+            num_teachers=plan.teachers,
             epsilon=privacy.epsilon,
             delta=privacy.delta,
-            aggregator=_aggregator(config, teachers),
+            aggregator=plan.aggregator,
+            ledger=ledger,
             features=projection(config.features),
             selection=student.selection,
             semi_supervised=student.semi_supervised,
             neighbours=student.neighbours,
-            release=release,
+            release=plan.release,
             folder=folder,
             jobs=config.teachers.jobs or -1,
             seed=config.seed,
         )
+    return job, plan.teachers
+
+
+@contextmanager
+def _budget_errors() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:  # The schema has passed each value, so this is a budget that cannot be met.
         first, _, rest = str(error).partition(" ")
         raise UserError(f"{_KEY_OF.get(first, first)} {rest}") from None
-    return job, teachers
 
 
 def _check_aggregator(config: PateConfig) -> None:
@@ -142,12 +187,11 @@ def _aggregator(config: PateConfig, teachers: int) -> Aggregator:
     return made if section.confidence is None else replace(made, confidence=section.confidence)
 
 
-def _enough_teachers(config: PateConfig, release: SmoothRelease | None) -> int:
+def _enough_teachers(config: PateConfig, beside: Event) -> int:
     """From the noise, and never from the number of rows."""
     aggregator = _aggregator(config, 1)
     if aggregator.noise is None:
         budget = config.privacy
-        beside = release.event(budget.delta) if release else compose([])
         aggregator = aggregator.calibrated(epsilon=budget.epsilon, delta=budget.delta, beside=beside)
     assert aggregator.noise is not None
     deviation = aggregator.noise * (math.sqrt(2) if isinstance(aggregator, pate.LNMax) else 1)

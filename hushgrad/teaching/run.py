@@ -1,22 +1,35 @@
 """``hushgrad pate``: from a config to a released student."""
 
-import base64
 import json
 import sys
+import time
+from dataclasses import replace
 from html import escape
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 import pate
-from hushgrad.config import as_dict
+from accountants import Event, Ledger, compose, epsilon
+from accountants.statement import round_up
+from hushgrad.config import PATE_KEYS, as_dict
+from hushgrad.data import CLASSES
+from hushgrad.dry_run import duration, print_plan
 from hushgrad.errors import UserError
 from hushgrad.output import staged
-from hushgrad.report import FORMAT_VERSION, report_of, table, write_report
+from hushgrad.page import picture, table
+from hushgrad.release import write_about
+from hushgrad.report import FORMAT_VERSION, explained, not_covered, report_of, write_report
 from hushgrad.results import accuracy, announce, write_model, write_private
 from hushgrad.schema import PateConfig
+from hushgrad.tables.columns import Schema
+from hushgrad.teaching import tables
 from hushgrad.teaching.estimators import Projection
-from hushgrad.teaching.models import export, scattered
-from hushgrad.teaching.plan import Split, make_job, split
+from hushgrad.teaching.models import export, learner, projection, scattered, width
+from hushgrad.teaching.plan import Split, make_job, make_plan, split
+from hushgrad.teaching.tables import Tables
 from pate import plots
 from pate.analysis import ORDERS, private_epsilon
 
@@ -26,6 +39,8 @@ UNFINISHED = "unfinished-teachers"
 _PUBLIC_KEYS = (
     "data.name",
     "data.public",
+    "data.target",
+    "data.unit",
     "features.name",
     "features.components",
     "features.whitening",
@@ -41,21 +56,51 @@ _PUBLIC_KEYS = (
 _PUBLIC_OF_KERNELS = ("model", "ridge")
 _PUBLIC_OF_NETWORKS = ("model", "hidden", "steps", "batch_size", "learning_rate", "shift")
 _GRAPH_COMPONENTS = 300
+_TRIAL_TEACHERS = 32
+
+
+class _Prepared:
+    """Making one finds the mistakes in the config and the files, and spends nothing."""
+
+    def __init__(self, config: PateConfig, folder: Path | None) -> None:
+        self._folder, self.tables = folder, Tables(config) if config.data.name == "tabular" else None
+        if self.tables is None:
+            self._job, self.teachers = make_job(config, folder)
+            self._data = split(config)
+            rows = len(self._data.private)
+        else:
+            queries = config.aggregator.queries
+            queries = queries and min(queries, self.tables.pool_size)
+            config = replace(config, aggregator=replace(config.aggregator, queries=queries))
+            self._plan = make_plan(config, self.tables.terms.event)
+            self.teachers, rows = self._plan.teachers, self.tables.rows
+        self.config = config
+        if self.teachers > rows:
+            origin = "" if config.teachers.count else ", to suit the noise"
+            raise UserError(
+                f"teachers.count is {self.teachers}{origin}, more than the {rows} private rows; set far fewer"
+            )
+
+    def start(self, *, dry: bool = False) -> tuple[pate.PATE, Split, Schema | None]:
+        if self.tables is None:
+            return self._job, self._data, None
+        ledger = None if dry else Ledger(epsilon=self.config.privacy.epsilon, delta=self.config.privacy.delta)
+        schema, data = self.tables.learn(ledger)
+        return make_job(self.config, self._folder, self._plan, schema, ledger)[0], data, schema
+
+    @property
+    def charges(self) -> dict[str, Event]:
+        """Those before the answers."""
+        return self.tables.terms.charges if self.tables else {}
 
 
 def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
-    job, teachers = make_job(config, out / UNFINISHED)
-    data = split(config)
-    if teachers > len(data.private):
-        origin = "" if config.teachers.count else ", to suit the noise"
-        raise UserError(
-            f"teachers.count is {teachers}{origin}, more than the {len(data.private)} private rows; set far "
-            "fewer"
-        )
+    prepared = _Prepared(config, out / UNFINISHED)
     with staged(out, overwrite=overwrite) as stage:
+        job, data, schema = prepared.start()
         planned = job.curator.aggregator
         print(
-            f"Training {teachers} {config.teachers.model} teachers on {config.data.name}: "
+            f"Training {prepared.teachers} {config.teachers.model} teachers on {config.data.name}: "
             f"{config.aggregator.name}, up to {min(planned.queries or 0, len(data.public))} queries, noise "
             f"{planned.noise:.3g}",
             flush=True,
@@ -67,14 +112,52 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
             raise
         except ValueError as error:
             raise UserError(str(error)) from None
-        model, about = export(config, job)
-        write_model(model, config.data.name, about, stage / "release")
-        report = _write_report(config, job, teachers, accuracy(model, data.test), stage / "release")
+        release, described = stage / "release", {}
+        if schema is None:
+            model, about = export(config, job)
+        else:
+            model = tables.export(schema, job.student)
+            about = {"method": "pate", "model": config.student.model, "hidden": config.student.hidden}
+            described = {"data": "tabular", **about, **schema.to_dict(), "header": config.data.header}
+            write_about(described, release)
+        write_model(model, config.data.name, about, release)
+        report, sections = _report(
+            prepared, job, accuracy(model, data.test) if len(data.test) else None, release
+        )
+        write_report(report, release, sections, about=described)
         _write_private(config, job, stage / "private")
         (out / UNFINISHED).rename(stage / "private" / "teachers")
     if job.released_cost:
         print(job.released_cost)
     announce(report, out)
+
+
+def show_plan(config: PateConfig) -> None:
+    """The time is that of a few teachers on public rows with made-up labels, scaled up."""
+    began, prepared = time.perf_counter(), _Prepared(config, None)
+    job, data, schema = prepared.start(dry=True)
+    planned, teachers, reading = job.curator.aggregator, prepared.teachers, time.perf_counter() - began
+    trial, queries = min(teachers, _TRIAL_TEACHERS), min(planned.queries or 1, len(data.public))
+    rows = data.public[torch.arange(trial * len(data.private) // teachers) % len(data.public)]
+    began = time.perf_counter()
+    x = scattered(rows, cache=False) if config.features.name == "scattering" else rows.numpy()
+    if projection(config.features) is not None:
+        x = np.random.default_rng().random((len(x), config.features.components or width(config)), np.float32)
+    known = range(schema.outputs if schema else CLASSES)
+    ensemble = pate.Teachers(learner(config, "teachers", schema), num_teachers=trial, classes=known, jobs=1)
+    ensemble.vote(x, np.arange(len(x)) % len(known), x[np.arange(queries) % len(x)], progress=False)
+    seconds = reading + (time.perf_counter() - began) * teachers / trial
+    spent = epsilon(compose([*prepared.charges.values(), job.curator.event]), delta=config.privacy.delta)
+    print_plan(
+        {
+            "Teachers": f"{teachers}, each a {config.teachers.model} model",
+            "Queries": f"up to {queries}, answered by {config.aggregator.name}",
+            "Noise": f"{planned.noise:.4g} votes",
+            "Epsilon": f"{round_up(spent)} at delta {config.privacy.delta!r}",
+            **(prepared.tables.terms.lines(1, "units") if prepared.tables else {}),
+            "Time": f"about {duration(seconds)}, and then the student's",
+        }
+    )
 
 
 def fit(config: PateConfig, job: pate.PATE, data: Split) -> None:
@@ -86,13 +169,19 @@ def fit(config: PateConfig, job: pate.PATE, data: Split) -> None:
         pool = scattered(data.public, cache=features.cache)
         components = min(_GRAPH_COMPONENTS, len(pool), pool[0].size)
         embedding = Projection(components, features.whitening, True, random_state=0).fit(pool).transform(pool)
-    job.fit(x, labels, public, embedding=embedding)
+    job.fit(x, labels, public, ids=data.ids, embedding=embedding)
 
 
-def _write_report(
-    config: PateConfig, job: pate.PATE, teachers: int, test_accuracy: float, folder: Path
-) -> dict[str, Any]:
-    curator, aggregator = job.curator, job.curator.aggregator
+def _report(
+    prepared: _Prepared, job: pate.PATE, test_accuracy: float | None, folder: Path
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The report, and the page's own sections."""
+    config, teachers, curator, aggregator = (
+        prepared.config,
+        prepared.teachers,
+        job.curator,
+        job.curator.aggregator,
+    )
     plan = {
         "method": "pate",
         "aggregator": config.aggregator.name,
@@ -114,22 +203,28 @@ def _write_report(
             _PUBLIC_OF_KERNELS if as_dict(config)[f"{role}.model"] == "kernel" else _PUBLIC_OF_NETWORKS
         )
     ]
-    privacy = job.statement().to_dict() | plan | released
-    report = report_of(privacy, config, sorted([*_PUBLIC_KEYS, *keys]), test_accuracy=test_accuracy)
+    kind, spent = config.data.name, job.ledger.charges
+    statement = replace(
+        job.statement(), people=config.data.unit is not None, not_covered=not_covered(kind, public_test=True)
+    )
+    charges = dict(zip([*prepared.charges, "The teachers' noised answers"], spent, strict=True))
+    privacy = explained(statement, charges, [compose(spent)], config.privacy.delta) | plan | released
+    keys = [
+        key for key in sorted([*_PUBLIC_KEYS, *keys]) if kind in (PATE_KEYS[key].metadata["only"] or [kind])
+    ]
+    report = report_of(privacy, config, keys, test_accuracy=test_accuracy)
 
     plots.budget(curator).savefig(folder / "budget.png")
-    picture = base64.b64encode((folder / "budget.png").read_bytes()).decode()
     shown = {
         key.replace("_", " ").capitalize(): f"{value:.4g}" if isinstance(value, float) else value
         for key, value in plan.items()
         if value is not None and key != "method"
     }
-    image = f'<img alt="Epsilon against queries" src="data:image/png;base64,{picture}">'
+    image = picture((folder / "budget.png").read_bytes(), "png", "Epsilon against queries")
     sections = {"PATE": f"{table(shown)}<p>{image}</p>"}
     if job.released_cost:
         sections["Data-dependent figure"] = f"<p>{escape(str(job.released_cost))}</p>"
-    write_report(report, folder, sections)
-    return report
+    return report, sections
 
 
 def _write_private(config: PateConfig, job: pate.PATE, folder: Path) -> None:

@@ -1,0 +1,85 @@
+"""A run's plan: every charge and its noise, from the config and the number of units alone."""
+
+import math
+from dataclasses import dataclass, replace
+
+from accountants import Event, Gaussian, Poisson, calibrate, compose, epsilon
+from accountants.calibration import steps_in
+from accountants.statement import round_up
+from hushgrad.errors import UserError
+from hushgrad.survey import Terms
+from hushgrad.task import Kind
+
+TRAINING = "Training"
+
+_SMALLEST_BATCH = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    units: int  # That training is expected to have.
+    batch_size: int
+    steps: int
+    noise_multiplier: float = 0.0
+    terms: Terms | None = None  # None if privacy is off.
+
+    @classmethod
+    def make(cls, kind: Kind) -> "Plan":
+        privacy, training, units = kind.config.privacy, kind.config.training, kind.training_units
+        batch_size = training.batch_size or min(max(round(4 * math.sqrt(units)), _SMALLEST_BATCH), units)
+        if batch_size > units:
+            raise UserError(
+                f"training.batch_size is {batch_size}, more than the {units} training {unit_name(kind)}; use "
+                f"at most {units}"
+            )
+        steps = steps_in(training.epochs, units=units, batch_size=batch_size)
+        plan = cls(units=units, batch_size=batch_size, steps=steps)
+        if not privacy.enabled:
+            return plan
+        try:
+            plan = replace(plan, terms=Terms.make(kind.questions, privacy, units=units, columns=kind.columns))
+            noise = calibrate(
+                lambda noise: replace(plan, noise_multiplier=noise).event(),
+                epsilon=privacy.epsilon,
+                delta=privacy.delta,
+            )
+        except (
+            ValueError
+        ) as error:  # The schema has passed each value, so this is a budget that cannot be met.
+            raise UserError(f"privacy.{error}") from None
+        return replace(plan, noise_multiplier=noise)
+
+    @property
+    def sample_rate(self) -> float:
+        return self.batch_size / self.units
+
+    def charges(self, steps: int | None = None) -> dict[str, Event]:
+        """In the ledger's order, with what each is for."""
+        step = Poisson(self.sample_rate, Gaussian(self.noise_multiplier))
+        steps = self.steps if steps is None else steps
+        return {**(self.terms.charges if self.terms else {}), TRAINING: step if steps == 1 else step * steps}
+
+    def event(self, steps: int | None = None) -> Event:
+        return compose(self.charges(steps).values())
+
+    def lines(self, kind: Kind) -> dict[str, str]:
+        """For the terminal."""
+        held = f", with about {kind.units.holdout:.0%} held out" * bool(kind.units.holdout)
+        lines = {
+            "Units": f"{kind.declared_units} {unit_name(kind)}{held}",
+            "Steps": f"{self.steps}, of {self.batch_size} {unit_name(kind)} (sample rate {self.sample_rate:.3g})",
+        }
+        if self.terms is None:
+            return lines | {"Epsilon": "infinite: privacy.enabled is false"}
+        delta = kind.config.privacy.delta
+        lines["Noise multiplier"] = f"{self.noise_multiplier:.4g}"
+        lines["Epsilon"] = f"{round_up(epsilon(self.event(), delta=delta))} at delta {delta!r}"
+        if self.terms.noise:
+            alone = epsilon(self.charges()[TRAINING], delta=delta)
+            lines["Epsilon"] += f", with the schema; training alone would cost {round_up(alone, 3)}"
+            lines |= self.terms.lines(kind.columns, unit_name(kind))
+        return lines
+
+
+def unit_name(kind: Kind) -> str:
+    return "people" if kind.units.people else "rows"

@@ -1,0 +1,78 @@
+"""What one cell says.
+
+Privacy:
+    Every function here reads one cell, and nothing of the cells around it.
+"""
+
+import math
+import re
+import unicodedata
+from datetime import UTC, datetime
+from functools import lru_cache
+
+TEXT = math.inf  # What number_of gives for a cell that is neither a number nor missing.
+
+_MISSING = frozenset(
+    ["", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "#div/0!", "#value!"]
+)
+_NO_NUMBER = frozenset(["-", "--", "."])  # But - may be a class.
+_ORNAMENTS = str.maketrans({"\N{MINUS SIGN}": "-"} | dict.fromkeys("$€£¥%"))
+_SPACED = re.compile(r"[-+]?\d{1,3}(?:[ '\N{RIGHT SINGLE QUOTATION MARK}]\d{3})+(?:[.,]\d+)?")
+_GROUPED = {
+    mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:\{mark}\d{{3}})+(?:\{other}\d*)?")
+    for mark, other in (",.", ".,")
+}
+_PADDED = re.compile(r"([-+]?\d+)[.,](\d*?)0*")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_LONGEST_NUMBER = 64
+
+
+def spelling_of(text: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(text.split()))
+
+
+def key_of(text: str) -> str:
+    """The same for names that differ only in letter case or spaces, and for 2, 2.0 and 2,0."""
+    key = spelling_of(text).lower()
+    if len(key) <= _LONGEST_NUMBER and (parts := _PADDED.fullmatch(key)):
+        return f"{parts[1]}.{parts[2]}".rstrip(".")
+    return key
+
+
+def is_missing(text: str) -> bool:
+    return text.strip().lower() in _MISSING
+
+
+def number_of(text: str, thousands: str) -> float:
+    """NaN if missing, and ``TEXT`` if not a number. An ISO date is its days since 1970.
+
+    ``thousands`` settles 1,234 and 1.234: it is the mark, if any, that separates thousands in those.
+
+    >>> [number_of(text, ",") for text in ("1,234", "1,5", "1.234,5", "$ 7", "1970-01-03", "?", "tall")]
+    [1234.0, 1.5, 1234.5, 7.0, 2.0, nan, inf]
+    """
+    if len(text) > _LONGEST_NUMBER and len(text := text.strip()) > _LONGEST_NUMBER:
+        return TEXT
+    return _short_number(text, thousands)
+
+
+@lru_cache(maxsize=1 << 16)
+def _short_number(text: str, thousands: str) -> float:
+    if is_missing(text) or text.strip() in _NO_NUMBER:
+        return math.nan
+    text = spelling_of(text.translate(_ORNAMENTS)).replace("- ", "-")
+    if _SPACED.fullmatch(text):
+        text = re.sub(r"[^-\d.,]", "", text)
+    else:
+        for mark, pattern in _GROUPED.items():
+            if pattern.fullmatch(text) and (mark == thousands or text.count(",") + text.count(".") > 1):
+                text = text.replace(mark, "")
+                break
+    try:
+        if _DATE.match(text):
+            moment = datetime.fromisoformat(text)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
+        value = float(text.replace(",", "."))
+    except (ValueError, OverflowError):
+        return TEXT
+    return value if math.isfinite(value) else math.nan

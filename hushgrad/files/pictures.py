@@ -1,0 +1,220 @@
+"""Images from folders and arrays, each brought to one size by itself."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from itertools import repeat
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from hushgrad.errors import UserError
+from hushgrad.files import arrays
+from hushgrad.files.arrays import Arrays
+
+MAX_PIXELS = 150_000_000
+PERSON_FOLDER = "folder"  # The value of data.unit for CLASS/PERSON/IMAGE.
+
+_FORMATS = (
+    "PNG",
+    "JPEG",
+    "BMP",
+    "GIF",
+    "TIFF",
+    "WEBP",
+    "PPM",
+)  # Pillow would hand some others to Ghostscript.
+_SUFFIXES = frozenset(f".{each}" for each in "png jpg jpeg jfif bmp gif tif tiff webp ppm pgm".split())  # noqa: SIM905
+_LITTER = frozenset(["thumbs.db", "desktop.ini", "__macosx"])
+_NAMES = {
+    "train": (
+        ("images", "x", "x_train", "train_images", "jpeg", "arr_0"),
+        ("labels", "y", "y_train", "train_labels", "arr_1"),
+    ),
+    "test": (("x_test", "test_images"), ("y_test", "test_labels")),
+}
+
+
+class Picture(NamedTuple):
+    name: str | int
+    pixels: NDArray[Any]  # (side, side, 3) bytes, or (side, side) if grey. 255 is the brightest.
+    label: str = ""
+    person: str = ""
+
+
+def has_test_arrays(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() == ".npz" and bool(Arrays(path).find(*_NAMES["test"][0]))
+
+
+def labelled(
+    field: str,
+    path: Path,
+    side: int,
+    pixel_max: float | None,
+    *,
+    unit: str | None = None,
+    part: str = "train",
+) -> Iterator[Picture]:
+    if path.is_dir():
+        return _class_folders(field, path, side, unit)
+    if not path.is_file() or path.suffix.lower() != ".npz":
+        problem = "is neither a folder nor an .npz file" if path.exists() else "does not exist"
+        raise UserError(f"{field} is {path}, which {problem}; give a folder that has a folder for each class")
+    return _labelled_arrays(Arrays(path), side, pixel_max, unit, part)
+
+
+def unlabelled(path: Path, side: int, pixel_max: float | None, *, grey: bool = False) -> Iterator[Picture]:
+    if not path.exists():
+        raise UserError(
+            f"INPUT is {path}, which does not exist; give an image, a folder of them or an .npz file"
+        )
+    if path.is_file() and path.suffix.lower() in arrays.SUFFIXES:
+        file = Arrays(path)
+        name = (
+            file.names[0]
+            if len(file.names) == 1
+            else file.require("images", *_NAMES["train"][0], *_NAMES["test"][0])
+        )
+        return (
+            Picture(i, each) for i, each in enumerate(_array_images(file, name, side, pixel_max, grey), 1)
+        )
+    files = _images_in("INPUT", path) if path.is_dir() else [path]
+    return (Picture(str(each), _decoded(each, each, side, grey)) for each in files)
+
+
+def _images_in(field: str, folder: Path) -> list[Path]:
+    found, others, seen = list[Path](), list[Path](), set()
+    for root, folders, files in os.walk(folder, followlinks=True, onerror=_raise):
+        fresh = (real := os.path.realpath(root)) not in seen  # Links can form a loop.
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if fresh and not _is_litter(name))
+        for name in sorted(name for name in files if fresh and not _is_litter(name)):
+            (found if Path(name).suffix.lower() in _SUFFIXES else others).append(Path(root, name))
+    if not found:
+        raise UserError(f"{field} is {folder}, which holds no images; it takes {', '.join(_FORMATS)}")
+    if others:
+        warnings.warn(
+            f"{len(others)} files are not images and were passed over, such as {others[0]}", stacklevel=1
+        )
+    return found
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _class_folders(field: str, folder: Path, side: int, unit: str | None) -> Iterator[Picture]:
+    if unit not in (None, PERSON_FOLDER):
+        raise UserError(
+            f"data.unit is {unit!r}; for images in folders, use {PERSON_FOLDER} and CLASS/PERSON/IMAGE"
+        )
+    files = [(file, file.relative_to(folder).parts) for file in _images_in(field, folder)]
+    for file, parts in files:
+        if len(parts) < (3 if unit else 2):
+            raise UserError(
+                f"{file} is not laid out as {folder}/CLASS/{'PERSON/' * bool(unit)}IMAGE; move it"
+            )
+    for file, parts in files:
+        label, person = (part.encode(errors="replace").decode() for part in parts[:2])
+        yield Picture(str(file), _decoded(file, file, side, False), label, person)
+
+
+def _labelled_arrays(
+    file: Arrays, side: int, pixel_max: float | None, unit: str | None, part: str
+) -> Iterator[Picture]:
+    name, labels = (
+        file.require(what, *names) for what, names in zip(("images", "labels"), _NAMES[part], strict=True)
+    )
+    count = file.shape("offsets")[0] - 1 if _is_encoded(file, name) else file.shape(name)[0]
+    columns = [labels, *([file.require("the ids that data.unit names", unit)] if unit else [])]
+    for column in columns:
+        if file.shape(column) not in ((count,), (count, 1)):
+            raise UserError(
+                f"{file.path}: {column!r} has the shape {file.shape(column)}; give one value for each of the "
+                f"{count} images"
+            )
+    if not count:
+        raise UserError(f"{file.path}: {name!r} is empty; add images")
+    texts, people = [*(map(_text, file.rows(column)) for column in columns), repeat("", count)][:2]
+    if table := file.find("classes"):
+        by_number = {str(i): _text(each) for i, each in enumerate(file.rows(table))}
+        texts = (by_number.get(text, text) for text in texts)
+    images = _array_images(file, name, side, pixel_max, False)
+    return map(Picture, range(1, count + 1), images, texts, people)
+
+
+def _text(value: Any) -> str:
+    value = value.item()
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _is_encoded(file: Arrays, name: str) -> bool:
+    return len(file.shape(name)) == 1 and "offsets" in file.names
+
+
+def _array_images(
+    file: Arrays, name: str, side: int, pixel_max: float | None, grey: bool
+) -> Iterator[NDArray[Any]]:
+    if _is_encoded(file, name):
+        for i, content in enumerate(file.slices(name, [int(each) for each in file.rows("offsets")]), 1):
+            yield _decoded(io.BytesIO(content.tobytes()), f"{file.path}, image {i}", side, grey)
+        return
+    shape = file.shape(name)[1:]
+    last = len(shape) == 3 and shape[2] in (1, 3, 4)
+    if not (len(shape) == 2 or last or (len(shape) == 3 and shape[0] in (1, 3, 4))):
+        raise UserError(
+            f"{file.path}: {name!r} has the shape {file.shape(name)}; it must be (images, height, width), "
+            "with 1, 3 or 4 channels last or second"
+        )
+    if np.prod(sorted(shape)[-2:], dtype=float) > MAX_PIXELS:
+        raise UserError(f"{file.path}: the images of {name!r} have over {MAX_PIXELS} pixels; shrink them")
+    for i, image in enumerate(file.rows(name), 1):
+        # From the type, since the brightest pixel in the file would let one image rescale all the others.
+        top = pixel_max or (1 if image.dtype.kind in "fb" else 65535 if image.dtype == np.uint16 else 255)
+        if image.dtype.kind in "SU" or not 0 <= image.min() <= image.max() <= top * (1 + 1e-5):
+            raise UserError(
+                f"{file.path}, image {i}: a pixel is not a number from 0 to {top:g}; set data.pixel_max to "
+                "the brightest that is possible, or rescale the array"
+            )
+        image = image if len(shape) == 2 or last else image.transpose(1, 2, 0)
+        image = image.reshape(image.shape[:2]) if image.shape[2:] == (1,) else image
+        scaled = image * (255 / top)
+        exact = grey and image.shape == (side, side)
+        yield (
+            scaled
+            if exact
+            else _fitted(Image.fromarray(np.rint(scaled).astype(np.uint8, order="C")), side, grey)
+        )
+
+
+def _decoded(source: Path | IO[bytes], name: object, side: int, grey: bool) -> NDArray[np.uint8]:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(source, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.draft(None, (2 * side, 2 * side))  # A large JPEG is decoded at a fraction of its size.
+            return _fitted(ImageOps.exif_transpose(image), side, grey)
+    except Image.DecompressionBombError:
+        raise UserError(f"{name} has over {MAX_PIXELS} pixels; shrink it") from None
+    except Exception as error:  # Each decoder has its own.
+        reason = "not a known format" if isinstance(error, UnidentifiedImageError) else str(error)[:120]
+        raise UserError(f"{name} cannot be read as an image ({reason}); replace or remove it") from None
+
+
+def _fitted(image: Image.Image, side: int, grey: bool) -> NDArray[np.uint8]:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
+        levels = np.nan_to_num(np.asarray(image)) * (255 if image.mode == "F" else 1 / 257)
+        image = Image.fromarray(np.rint(levels.clip(0, 255)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(
+        ImageOps.fit(image.convert("L" if grey else "RGB"), (side, side), Image.Resampling.BICUBIC)
+    )

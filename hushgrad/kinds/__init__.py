@@ -1,0 +1,23 @@
+"""Each kind of data, from its files to a task, and from a release to predictions."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from hushgrad.schema import BUILT_IN
+
+if TYPE_CHECKING:
+    from hushgrad.task import Kind
+
+KINDS = dict.fromkeys(BUILT_IN, "built_in.BuiltIn") | {
+    "tabular": "tabular.Tabular",
+    "images": "images.Images",
+    "text": "text.Classifier",
+    "language-model": "text.LanguageModel",
+    "custom": "custom.Custom",
+}
+
+
+def kind_of(name: str) -> "type[Kind]":
+    """Imported on demand, since each has libraries of its own."""
+    module, _, kind = KINDS[name].partition(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), kind)

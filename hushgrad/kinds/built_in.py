@@ -1,0 +1,80 @@
+"""Digits, MNIST and Fashion-MNIST."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hushgrad.data import BRIGHTEST, CLASSES, SIDES, load_data
+from hushgrad.evaluation import by_accuracy
+from hushgrad.files.decoding import open_plain
+from hushgrad.files.pictures import Picture, unlabelled
+from hushgrad.idx import read_idx
+from hushgrad.kinds.networks import EVALUATION_BATCH, class_rows, described, evaluation_batch, released
+from hushgrad.models import build_model, classifier, cross_entropy, scores_and_labels, users_model
+from hushgrad.parsers import is_import_path
+from hushgrad.release import Release
+from hushgrad.results import write_model
+from hushgrad.schema import Config
+from hushgrad.survey import Survey
+from hushgrad.task import Kind, Request, Rows, Task
+
+
+class BuiltIn(Kind):
+    def __init__(self, config: Config, earlier: Release | None) -> None:
+        super().__init__(config, earlier)
+        self._model = build_model(config)
+        self._train, self._test = load_data(config.data)
+        self.count_units(itertools.repeat(b"", len(self._train)), tested=True)
+
+    def task(self, survey: Survey, device: torch.device) -> Task:
+        config, model = self.config, self.earlier.load(self._model) if self.earlier else self._model
+        return Task(
+            model=model.to(device),
+            loss=cross_entropy,
+            scoring=by_accuracy(scores_and_labels, evaluation_batch(config.model)),
+            train=Rows(self._train),
+            test=Rows(self._test),
+            save=lambda folder: write_model(model, config.data.name, described(config.model), folder),
+        )
+
+    @staticmethod
+    def predict(release: Release, request: Request) -> Iterator[list[Any]]:
+        side = SIDES[release.kind]
+
+        def build(name: str, hidden: int) -> nn.Module:
+            if is_import_path(name):
+                return users_model(name, inputs=side * side, outputs=CLASSES)
+            return classifier(name, inputs=side * side, hidden=hidden)
+
+        if release.about.get("method") == "pate":
+            from hushgrad.teaching.models import load_student
+
+            with release.reading():
+                model = load_student(release.weights)
+        else:
+            model = released(release, request, build)
+
+        def scored() -> Iterator[tuple[list[Any], Tensor]]:
+            pictures = _grey(Path(request.source), side, request.data.pixel_max or BRIGHTEST[release.kind])
+            while part := list(itertools.islice(pictures, EVALUATION_BATCH)):
+                pixels = torch.tensor(np.stack([each.pixels for each in part]), dtype=torch.float32)
+                yield [each.name for each in part], model(pixels[:, None] * (2 / 255) - 1)
+
+        return class_rows("image", list(map(str, range(CLASSES))), scored())
+
+
+def _grey(path: Path, side: int, pixel_max: float) -> Iterator[Picture]:
+    if path.is_file():
+        with open_plain(path) as file:
+            is_idx = "ubyte" in path.name or file.peek(4)[:3] == b"\0\0\x08"  # type: ignore[attr-defined]
+        if is_idx:
+            return (
+                Picture(i, image * (255 / pixel_max))
+                for i, image in enumerate(read_idx(path, (side, side)), 1)
+            )
+    return unlabelled(path, side, pixel_max, grey=True)

@@ -1,0 +1,156 @@
+"""Tables, for classification and regression."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from hushgrad.batching import batches
+from hushgrad.classes import UNKNOWN, Classes
+from hushgrad.errors import UserError
+from hushgrad.evaluation import Measure, Scoring, by_accuracy
+from hushgrad.files.places import train_and_test
+from hushgrad.files.records import SUFFIXES, with_header
+from hushgrad.kinds.networks import class_rows, described, evaluation_batch, released
+from hushgrad.models import check_name, classifier, cross_entropy, scores_and_labels, users_model
+from hushgrad.parsers import is_import_path
+from hushgrad.release import Release
+from hushgrad.results import write_model
+from hushgrad.schema import Config, Source
+from hushgrad.survey import Survey
+from hushgrad.tables.columns import Expand, Number, Schema
+from hushgrad.tables.learning import Learner
+from hushgrad.tables.table import Table
+from hushgrad.task import Kind, Request, Rows, Task, subset
+
+NETWORKS = ("linear", "mlp")
+
+_WORST_ERROR = 3.0  # In spreads of the target, on a held-out split.
+_BATCH_VALUES = 1 << 22
+
+
+class Tabular(Kind):
+    def __init__(self, config: Config, earlier: Release | None) -> None:
+        super().__init__(config, earlier)
+        check_name(config.model.name, "tabular", NETWORKS)
+        data, self._schema = config.data, schema_of(earlier) if earlier else None
+        path, test_path = train_and_test(data, SUFFIXES, "people.csv")
+        names = [column.name for column in self._schema.columns] if self._schema else None
+        self._table = Table("data.path", path, data, names)
+        self._test = test_path and Table("data.test_path", test_path, data, self._table.names)
+        if self._schema is None:
+            self._learner = Learner(self._table, data, data.task)
+            self.questions, self.columns = self._learner.questions, len(self._table.names)
+        self.count_units(self._table.row_names(), tested=self._test is not None)
+        if self._test:
+            self._test.check()
+
+    def task(self, survey: Survey, device: torch.device) -> Task:
+        config = self.config
+        schema = self._schema or self._learner.learn(survey, self.units, self.training_units)
+        model = network(schema, config.model.name, config.model.hidden)
+        size = evaluation_batch(config.model, _batch_size(schema))
+        dataset, target = self._table.encoded(schema), schema.target
+        known = _known(dataset, schema, self._table, "are not trained on")
+        # An unknown class is a wrong answer, but text in place of a number has no error to measure.
+        train, test = self.split(dataset, known, tested=isinstance(target, Classes) or known)
+        if self._test:
+            dataset = self._test.encoded(schema)
+            known = _known(dataset, schema, self._test, "count as wrong")
+            test = Rows(dataset if isinstance(target, Classes) else subset(dataset, known))
+        return Task(
+            model=(self.earlier.load(model) if self.earlier else model).to(device),
+            loss=cross_entropy if isinstance(target, Classes) else _squared_error,
+            scoring=by_accuracy(scores_and_labels, size)
+            if isinstance(target, Classes)
+            else _errors(target, size),
+            train=train,
+            test=test,
+            save=lambda folder: write_model(model, "tabular", described(config.model), folder),
+            about=described(config.model) | about(schema, config.data),
+        )
+
+    @staticmethod
+    def predict(release: Release, request: Request) -> Iterator[list[Any]]:
+        schema = schema_of(release)
+        model = released(release, request, lambda name, hidden: network(schema, name, hidden))
+        names, path = [column.name for column in schema.columns], Path(request.source)
+        table = with_header(
+            lambda data: Table("INPUT", path, data, names, labelled=False),
+            request.data,
+            release.about.get("header"),
+        )
+        table.check()
+        parts = batches(table.encoded(schema), _batch_size(schema), torch.device("cpu"))
+        scored = (((rows + 1).tolist(), model(inputs)) for rows, (inputs,) in parts)
+        if isinstance(target := schema.target, Classes):
+            return class_rows("row", target.names, scored)
+        digits = 5 - math.floor(math.log10(target.scale))
+        rows = (
+            [row, round(min(max(target.centre + target.scale * value, target.lower), target.upper), digits)]
+            for numbers, values in scored
+            for row, value in zip(numbers, values.flatten().tolist(), strict=True)
+        )
+        return itertools.chain([["row", "prediction"]], rows)
+
+
+def schema_of(release: Release) -> Schema:
+    with release.reading():
+        return Schema.from_dict(release.about)
+
+
+def about(schema: Schema, data: Source) -> dict[str, Any]:
+    return schema.to_dict() | {"header": data.header}
+
+
+def network(schema: Schema, name: str, hidden: int) -> nn.Sequential:
+    sizes = {"inputs": schema.inputs, "outputs": schema.outputs}
+    body = users_model(name, **sizes) if is_import_path(name) else classifier(name, hidden=hidden, **sizes)
+    return nn.Sequential(Expand(schema), body)
+
+
+def _batch_size(schema: Schema) -> int:
+    return min(_BATCH_VALUES // schema.inputs + 1, 8192)
+
+
+def _known(dataset: Any, schema: Schema, table: Table, fate: str) -> NDArray[np.bool_]:
+    targets = dataset.tensors[1].numpy()
+    if isinstance(schema.target, Classes):
+        schema.target.check(targets, table.records.path, fate)
+        return targets != UNKNOWN
+    if not (known := np.isfinite(targets)).any():
+        raise UserError(
+            f"{schema.target.name!r} holds no numbers in {table.records.path}; check data.target and "
+            "data.task"
+        )
+    if not known.all():
+        warnings.warn(
+            f"{int((~known).sum())} rows of {table.records.path} have text for a target, and are left out",
+            stacklevel=1,
+        )
+    return known
+
+
+def _squared_error(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    return F.mse_loss(model(batch[0]).flatten(), batch[1])
+
+
+def _errors(target: Number, batch_size: int) -> Scoring:
+    def score(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        ends = ((end - target.centre) / target.scale for end in (target.lower, target.upper))
+        error = (model(batch[0]).flatten().clamp(*ends) - batch[1]).abs()
+        return torch.stack([error, error.square()], dim=1)
+
+    measures = [
+        Measure("mae", _WORST_ERROR, lambda mean: target.scale * mean),
+        Measure("rmse", _WORST_ERROR**2, lambda mean: target.scale * math.sqrt(mean)),
+    ]
+    return Scoring(measures, score, batch_size)

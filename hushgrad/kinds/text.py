@@ -1,0 +1,263 @@
+"""Text, with a Hugging Face model: classification and causal language modelling."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hushgrad import classes, pretrained
+from hushgrad.batching import batches
+from hushgrad.classes import UNKNOWN, are_labelled
+from hushgrad.errors import UserError
+from hushgrad.evaluation import Measure, Scoring, by_accuracy
+from hushgrad.files.cells import key_of
+from hushgrad.files.places import train_and_test
+from hushgrad.files.records import SUFFIXES, open_records, with_header
+from hushgrad.kinds.networks import class_rows
+from hushgrad.kinds.tokens import IGNORED, Examples, Tokens, longest_input, padding_id
+from hushgrad.parsers import is_import_path
+from hushgrad.pretrained import Pretrained
+from hushgrad.release import Release
+from hushgrad.schema import NETWORKS, Config, Source
+from hushgrad.survey import Survey
+from hushgrad.task import Kind, Request, Rows, Task
+from hushgrad.units import person_name
+
+_BATCH_TOKENS = 2048
+_WORST_LOSS = 12.0  # Nats a token, on a held-out split. Guessing among 160,000 tokens costs that.
+
+
+class _Texts:
+    """A file's texts. A row with none, or with no label where one is needed, is no part of the data set."""
+
+    def __init__(self, field: str, path: Path, data: Source, text: str, *, labelled: bool) -> None:
+        fields = {"data.target": data.target or "label"} if labelled else {}
+        fields |= {"data.text": text} | (
+            {"data.unit": data.unit} if data.unit and field == "data.path" else {}
+        )
+        self.path, self._classes = path, data.classes
+        self._records = open_records(field, path, data, list(fields.values()), text=True)
+        self._columns = {key: self._records.column(key, name) for key, name in fields.items()}
+        if len(set(self._columns.values())) < len(fields):
+            raise UserError(f"two of {', '.join(fields)} name the same column; give each its own")
+
+    def chunks(self, *, every_row: bool = False) -> Iterator[dict[str, list[Any]]]:
+        found = False
+        for lines, cells in self._records.chunks(list(self._columns.values())):
+            chunk: dict[str, Sequence[Any]] = dict(zip(self._columns, cells, strict=True), lines=lines)
+            keep = [every_row or bool(text.strip()) for text in chunk["data.text"]]
+            if "data.target" in chunk:
+                keep = list(map(min, keep, are_labelled(chunk["data.target"], self._classes)))
+            found |= any(keep)
+            yield {key: list(itertools.compress(column, keep)) for key, column in chunk.items()}
+        if not found:
+            raise UserError(f"{self.path} has no row with {' and '.join(self._columns)}; check those keys")
+
+    def column(self, key: str) -> list[str]:
+        return [cell for chunk in self.chunks() for cell in chunk[key]]
+
+    def row_names(self) -> Iterator[bytes]:
+        for chunk in self.chunks():
+            if "data.unit" in chunk:
+                yield from map(person_name, chunk["data.unit"], map(self._records.where, chunk["lines"]))
+            else:
+                labels = map(key_of, chunk.get("data.target", [""] * len(chunk["lines"])))
+                yield from (
+                    f"{a}\n{b.strip()}".encode() for a, b in zip(labels, chunk["data.text"], strict=True)
+                )
+
+
+class _Text(Kind):
+    job: str
+    labelled: bool
+
+    def __init__(self, config: Config, earlier: Release | None) -> None:
+        super().__init__(config, earlier)
+        data, name, self.how = config.data, config.model.name, config.model.tune or "lora"
+        if name in NETWORKS or is_import_path(name):
+            raise UserError(
+                f"model.name is {name}, but text needs a Hugging Face model; give its name or folder"
+            )
+        if self.how == "head" and not self.labelled:
+            raise UserError("model.tune is head, but a language model has no new head; use lora or all")
+        path, test_path = train_and_test(data, SUFFIXES, "notes.csv")
+        self.train = _Texts("data.path", path, data, data.text, labelled=self.labelled)
+        self.test = test_path and _Texts("data.test_path", test_path, data, data.text, labelled=self.labelled)
+        self.count_units(self.train.row_names(), tested=self.test is not None)
+        self.source = Pretrained(earlier.folder) if earlier else Pretrained.named(name)
+        self.tokenizer, self.model = self.source.tokenizer(), self.source.model(self.job)
+        if len(self.tokenizer) > self.model.get_input_embeddings().weight.shape[0]:
+            raise UserError(
+                f"model.name is {name}, whose tokenizer has tokens that it lacks; resize its embeddings"
+            )
+        self.most = min(data.max_length, longest_input(self.model.config, self.tokenizer))
+        self.tokens = self._tokenised(self.train)
+        self.test_tokens = self.test and self._tokenised(self.test)
+        self.people = self.units.of_row if self.units.people else None
+        if self.how == "lora":
+            pretrained.library("peft")
+
+    def _tokenised(self, texts: _Texts) -> Tokens:
+        chunks = (chunk["data.text"] for chunk in texts.chunks())
+        return Tokens(chunks, self.tokenizer, self.most, whole=not self.labelled)
+
+    def finished(self, device: torch.device, about: dict[str, Any], **parts: Any) -> Task:
+        config, model = self.config, self.model
+        save_weights = pretrained.tune(model, self.how, rank=config.model.lora_rank, new_head=self.labelled)
+
+        def save(folder: Path) -> None:
+            save_weights(folder)
+            self.tokenizer.init_kwargs = {
+                k: v for k, v in self.tokenizer.init_kwargs.items() if not _is_path(k)
+            }
+            self.tokenizer.save_pretrained(folder)
+
+        name = self.earlier.about.get("model") if self.earlier else self.source.public_name
+        about |= {
+            "model": name,
+            "text": config.data.text,
+            "header": config.data.header,
+            "max_length": self.most,
+        }
+        rate = pretrained.LEARNING_RATES[self.how]
+        return Task(model=model.to(device), save=save, learning_rate=rate, small=False, about=about, **parts)
+
+
+class Classifier(_Text):
+    job, labelled = "SequenceClassification", True
+
+    def __init__(self, config: Config, earlier: Release | None) -> None:
+        super().__init__(config, earlier)
+        self.questions = () if self.known_classes() else classes.QUESTIONS
+
+    def task(self, survey: Survey, device: torch.device) -> Task:
+        known = self.classes(survey, names := self.train.column("data.target"))
+        known.check(labels := known.indices(names), self.train.path, "are not trained on")
+        self.model = self.source.model(self.job, known.names)
+        self.model.config.pad_token_id = padding_id(self.tokenizer)  # A decoder finds the last token by it.
+        train, test = self.split(Examples(self.tokens, labels, self.people), labels != UNKNOWN)
+        if self.test and self.test_tokens:
+            known.check(
+                labels := known.indices(self.test.column("data.target")), self.test.path, "count as wrong"
+            )
+            test = Rows(Examples(self.test_tokens, labels))
+        scoring = by_accuracy(_scores_and_labels, _BATCH_TOKENS // self.most + 1)
+        return self.finished(
+            device, {"classes": list(known.names)}, loss=_class_loss, scoring=scoring, train=train, test=test
+        )
+
+    @staticmethod
+    def predict(release: Release, request: Request) -> Iterator[list[Any]]:
+        texts, names = _inputs(release, request), release.classes()
+        source = Pretrained(release.folder)
+        tokenizer, model = source.tokenizer(), source.model(Classifier.job)
+        with release.reading():
+            most = min(max(int(release.about["max_length"]), 1), longest_input(model.config, tokenizer))
+
+        def scored() -> Iterator[tuple[range, Tensor]]:
+            done = 0
+            for chunk in filter(None, texts):
+                examples = Examples(
+                    Tokens([chunk], tokenizer, most, whole=False), np.zeros(len(chunk), np.int64)
+                )
+                scores = torch.zeros(len(chunk), len(names))
+                for rows, batch in batches(examples, _BATCH_TOKENS // most + 1, torch.device("cpu")):
+                    scores[rows] = _logits(model, batch)
+                yield range(done + 1, (done := done + len(chunk)) + 1), scores
+
+        return class_rows("row", names, scored())
+
+
+class LanguageModel(_Text):
+    job, labelled = "CausalLM", False
+
+    def __init__(self, config: Config, earlier: Release | None) -> None:
+        super().__init__(config, earlier)
+        with torch.no_grad():
+            ids = torch.tensor([[1, 2, 3], [1, 2, 4]])
+            first, second = _logits(self.model, {"input_ids": ids, "attention_mask": torch.ones_like(ids)})[
+                :, 0
+            ]
+        if not torch.allclose(first, second, atol=1e-4):
+            raise UserError(
+                f"model.name is {config.model.name}, which sees later tokens; use a causal model, such as "
+                "GPT-2"
+            )
+
+    def task(self, survey: Survey, device: torch.device) -> Task:
+        examples = Examples(self.tokens, None, self.people, windows=True)
+        train, test = self.split(examples, held=Examples(self.tokens, None))
+        test = Rows(Examples(self.test_tokens, None)) if self.test_tokens else test
+        measures = [Measure("perplexity", _WORST_LOSS, lambda mean: math.exp(min(mean, 700)))]
+        scoring = Scoring(
+            measures, lambda m, b: _token_loss(m, b)[:, None], _BATCH_TOKENS // self.most + 1, before=True
+        )
+        return self.finished(device, {}, loss=_token_loss, scoring=scoring, train=train, test=test)
+
+    @staticmethod
+    def predict(release: Release, request: Request) -> Iterator[list[Any]]:
+        prompts, source = _inputs(release, request), Pretrained(release.folder)
+        tokenizer, model = source.tokenizer(), source.model(LanguageModel.job)
+        longest = longest_input(model.config, tokenizer)
+        if request.max_new_tokens >= longest:
+            raise UserError(
+                f"--max-new-tokens is {request.max_new_tokens}, but the model holds {longest}; use fewer"
+            )
+        yield ["row", "prediction"]
+        for row, prompt in enumerate(itertools.chain.from_iterable(prompts), 1):
+            ids = tokenizer(prompt.strip(), verbose=False)["input_ids"] or [padding_id(tokenizer)]
+            start = torch.tensor([ids[request.max_new_tokens - longest :]])
+            found = model.generate(
+                start,
+                attention_mask=torch.ones_like(start),
+                max_new_tokens=request.max_new_tokens,
+                do_sample=False,
+                no_repeat_ngram_size=3,
+                pad_token_id=padding_id(tokenizer),
+            )
+            yield [row, tokenizer.decode(found[0, start.shape[1] :], skip_special_tokens=True)]
+
+
+def _is_path(key: str) -> bool:
+    return key.endswith(("_file", "_path", "_dir")) or key in ("is_local", "local_files_only")
+
+
+def _inputs(release: Release, request: Request) -> Iterator[Sequence[str]]:
+    """INPUT is a file, or else the text itself."""
+    source = request.source
+    looks_like_one = " " not in source and source.lower().removesuffix(".gz").endswith(SUFFIXES)
+    if not (looks_like_one or os.path.exists(source)):
+        return iter([[source]])
+    column = str(release.about.get("text")) if request.data.text == "text" else request.data.text
+    texts = with_header(
+        lambda data: _Texts("INPUT", Path(source), data, column, labelled=False),
+        request.data,
+        release.about.get("header"),
+    )
+    return (chunk["data.text"] for chunk in texts.chunks(every_row=True))
+
+
+def _logits(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+
+
+def _scores_and_labels(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    return _logits(model, batch), batch["labels"]
+
+
+def _class_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    return F.cross_entropy(*_scores_and_labels(model, batch))
+
+
+def _token_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+    """Each row's mean over its own tokens."""
+    labels = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+    losses = F.cross_entropy(_logits(model, batch).flatten(0, 1), labels.flatten(), reduction="none")
+    return losses.view_as(labels).sum(1) / (labels != IGNORED).sum(1).clamp(min=1)

@@ -1,0 +1,74 @@
+"""What a real run and a dry one share: reading the data, the plan, the task and the optimizer."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import dpsgd
+from hushgrad import warm_start
+from hushgrad.budget import Plan
+from hushgrad.errors import UserError
+from hushgrad.imports import users_code
+from hushgrad.kinds import kind_of
+from hushgrad.models import choose_device, secret_initialisation, users_loss
+from hushgrad.parsers import is_import_path
+from hushgrad.schema import NETWORKS, Config
+from hushgrad.survey import Survey
+from hushgrad.task import Task
+
+_LEARNING_RATES = {"adam": 0.01, "sgd": 0.1}
+
+
+class Run:
+    """Making one finds the mistakes in the config and the files, and spends nothing."""
+
+    def __init__(self, config: Config) -> None:
+        self.device = choose_device(config.training.device)
+        if config.training.cuda_graphs and self.device.type != "cuda":
+            raise UserError(f"training.cuda_graphs is true, but the device is {self.device}; set it to false")
+        self.config, self.earlier = warm_start.begin(config)
+        self._loss = users_loss(config.training.loss) if config.training.loss else None
+        self.has_users_code = bool(self._loss) or is_import_path(config.model.name)
+        with secret_initialisation(self.config.seed):
+            self.kind = kind_of(config.data.name)(self.config, self.earlier.release if self.earlier else None)
+        self.plan = Plan.make(self.kind)
+
+    def task(self, survey: Survey) -> Task:
+        with secret_initialisation(self.config.seed, "weights after the survey"):
+            task = self.kind.task(survey, self.device)
+        survey.finish()
+        return replace(task, loss=self._loss) if self._loss else task
+
+    def learning_rate(self, task: Task) -> float:
+        training = self.config.training
+        suited = task.learning_rate if training.optimizer == "adam" else None
+        return training.learning_rate or suited or _LEARNING_RATES[training.optimizer]
+
+    def optimizer(self, task: Task) -> torch.optim.Optimizer:
+        training, trained = self.config.training, [p for p in task.model.parameters() if p.requires_grad]
+        shared: dict[str, Any] = {"lr": self.learning_rate(task), "weight_decay": training.weight_decay}
+        if training.optimizer == "adam":
+            return torch.optim.AdamW(trained, betas=(training.momentum, 0.999), **shared)
+        return torch.optim.SGD(trained, momentum=training.momentum, **shared)
+
+    def scheduler(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler | None:
+        if not (cooldown := self.config.training.cooldown):
+            return None
+        steps = self.plan.steps
+        return torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min(1.0, (1 - step / steps) / cooldown)
+        )
+
+    @contextmanager
+    def running(self, what: str) -> Iterator[None]:
+        """Around the model's own code, whose faults are the user's to mend unless it is a network of ours."""
+        foreign = self.has_users_code or self.config.model.name not in NETWORKS
+        guard: AbstractContextManager[None] = users_code(what) if foreign else nullcontext()
+        with guard:
+            try:
+                yield
+            except dpsgd.UnsafeModel as error:
+                raise UserError(f"model.name is {self.config.model.name}. {error}") from None

@@ -1,0 +1,143 @@
+"""Learning what a config leaves undeclared, at a cost that is fixed before any row is read."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accountants import Event, Gaussian, Ledger, SecureRandom, calibrate, compose, mechanisms
+from accountants.mechanisms import selection
+from hushgrad.schema import Budget
+
+
+class Question(Enum):
+    """In the order that they are asked."""
+
+    TYPES = "Which columns hold numbers, and of what size"
+    CLASSES = "The names of the classes"
+    CATEGORIES = "The categories of each column"
+    SPELLING = "The letter case of the classes"
+    RANGES = "The range of each column of numbers"
+    SCALES = "The centre and spread of each column of numbers"
+
+
+_WEIGHTS = dict(zip(Question, (2, 3, 2, 1, 1, 1), strict=True))
+_NAMING = (Question.CLASSES, Question.CATEGORIES, Question.SPELLING)
+_DELTA_SHARE = 1 / 30  # For each of those.
+_LEAST_SHARE, _MOST_SHARE = 0.02, 0.25
+_RAREST = 0.004  # The share of the units whose category should be named, if the budget allows.
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Each question's noise multiplier. They follow from public figures alone."""
+
+    noise: Mapping[Question, float]
+    delta: float
+
+    @classmethod
+    def make(cls, questions: Collection[Question], budget: Budget, *, units: int, columns: int) -> "Terms":
+        """Gaussian queries compose by adding precisions, so a share of the budget is one of precision."""
+        delta = budget.delta * _DELTA_SHARE
+        if not questions:
+            return cls({}, delta)
+        whole = calibrate(Gaussian, epsilon=budget.epsilon, delta=budget.delta)
+        total = sum(_WEIGHTS[question] for question in questions)
+        alone = {q: whole * math.sqrt(total / _WEIGHTS[q]) for q in Question if q in questions}
+        least = selection.threshold(columns, noise_multiplier=max(alone.values()), delta=delta)
+        share = budget.schema_share or min(max((least / _RAREST / units) ** 2, _LEAST_SHARE), _MOST_SHARE)
+        return cls({question: noise / math.sqrt(share) for question, noise in alone.items()}, delta)
+
+    @property
+    def charges(self) -> dict[str, Event]:
+        return {
+            question.value: selection.selection_event(noise, self.delta)
+            if question in _NAMING
+            else Gaussian(noise)
+            for question, noise in self.noise.items()
+        }
+
+    @property
+    def event(self) -> Event:
+        return compose(self.charges.values())
+
+    def lines(self, columns: int, units: str) -> dict[str, str]:
+        """For the terminal."""
+        named = {"Classes": (Question.CLASSES, 1), "Categories": (Question.CATEGORIES, columns)}
+        return {
+            title: f"named if about {self.threshold(question, count):.0f} {units} have them"
+            for title, (question, count) in named.items()
+            if question in self.noise
+        }
+
+    def threshold(self, question: Question, columns: int = 1) -> float:
+        return selection.threshold(columns, noise_multiplier=self.noise[question], delta=self.delta)
+
+
+class Survey:
+    """Answers each planned question once, about one row of each unit.
+
+    With no ledger it adds no noise. That is for a baseline, for public rows, and for a dry run, which shows
+    none of the answers.
+
+    Privacy:
+        Every answer is charged first. What is counted may depend on earlier answers; the noise multiplier
+        does not, since the noise grows with the root of the number of columns, as the sensitivity does.
+    """
+
+    def __init__(
+        self, terms: Terms | None = None, ledger: Ledger | None = None, seed: int | None = None
+    ) -> None:
+        self._terms, self._ledger, self._seed = terms, ledger, seed
+        self._left = list(terms.noise) if terms else []
+        self.rng = SecureRandom(seed=seed, stream="survey")
+
+    def least(self, question: Question, columns: int = 1) -> float:
+        """The count that a name must pass."""
+        return self._terms.threshold(question, max(columns, 1)) if self._terms else selection.FEWEST - 0.5
+
+    def names(self, question: Question, columns: Sequence[Mapping[str, int]]) -> list[dict[str, float]]:
+        """Of each column's counts, the values that may be published, in sorted order."""
+        if self._terms is None or self._ledger is None:
+            least = self.least(question, len(columns))
+            return [{key: counts[key] for key in sorted(counts) if counts[key] > least} for counts in columns]
+        return selection.common_values(
+            columns,
+            noise_multiplier=self._terms.noise[question],
+            delta=self._terms.delta,
+            ledger=self._ledger,
+            rng=self._stream(question),
+        )
+
+    def deviation(self, question: Question, columns: int) -> float:
+        return self._terms.noise[question] * math.sqrt(max(columns, 1)) if self._terms else 0.0
+
+    def histograms(self, question: Question, counts: NDArray[np.int64]) -> NDArray[np.float64]:
+        """``counts`` is (columns, bins), and a unit is in at most one bin of each column."""
+        if self._terms is None or self._ledger is None:
+            return counts.astype(np.float64)
+        return mechanisms.gaussian(
+            counts,
+            sensitivity=math.sqrt(max(len(counts), 1)),
+            noise_multiplier=self._terms.noise[question],
+            ledger=self._ledger,
+            rng=self._stream(question),
+        )
+
+    def finish(self) -> None:
+        """Charge the questions that proved needless, so that the ledger does not depend on the answers."""
+        while self._left and self._ledger is not None:
+            self._skip()
+
+    def _skip(self) -> None:
+        assert self._terms is not None
+        assert self._ledger is not None
+        self._ledger.spend(self._terms.charges[self._left.pop(0).value], seeded=self._seed is not None)
+
+    def _stream(self, question: Question) -> SecureRandom:
+        for _ in range(self._left.index(question)):  # Raises if it was not planned, or has been asked.
+            self._skip()
+        return SecureRandom(seed=self._seed, stream=f"survey {self._left.pop(0).name}")

@@ -1,0 +1,1 @@
+"""Tables: their schema, how it is learnt, and how rows become numbers."""

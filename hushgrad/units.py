@@ -1,0 +1,63 @@
+"""The units of privacy in a data set, and which of them are held out."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accountants import SecureRandom
+from hushgrad.errors import UserError
+from hushgrad.files.cells import is_missing, key_of
+
+_DIGEST = 16  # Bytes.
+
+
+class Units:
+    """Made from a name for each row: its person's id, or else its content.
+
+    Privacy:
+        A unit is held out on a coin of its own: a keyed hash of its name, and among equal rows of which copy
+        it is. So a person is never divided, and adding a unit moves no other. The key is secret. Only
+        ``count`` is public; the sizes of the two parts, and the number of rows of people, are not.
+    """
+
+    def __init__(self, names: Iterable[bytes], *, people: bool, holdout: float, seed: int | None) -> None:
+        keyed = hashlib.blake2b(key=SecureRandom(seed=seed, stream="split").secret(32), digest_size=_DIGEST)
+
+        def digest(name: bytes) -> bytes:
+            state = keyed.copy()
+            state.update(name)
+            return state.digest()
+
+        joined = bytearray()
+        for name in names:
+            joined += digest(name)
+        digests = np.frombuffer(joined, f"V{_DIGEST}")
+        distinct, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
+        coins = digests.view("<u8")[::2].copy()
+        if not people:
+            order = np.argsort(group, kind="stable")
+            copies = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+            for row, copy in zip(order[copies > 0].tolist(), copies[copies > 0].tolist(), strict=True):
+                coins[row] = int.from_bytes(digest(b"%b/%d" % (digests[row].tobytes(), copy))[:8])
+        self.people, self.holdout = people, holdout
+        self.count = len(distinct) if people else len(digests)
+        self.of_row: NDArray[np.intp] = group if people else np.arange(len(digests))
+        self.held: NDArray[np.bool_] = coins < np.uint64(int(holdout * 2**64))
+
+    def one_row_each(self, rate: float, rng: SecureRandom) -> NDArray[np.bool_]:
+        """A mask with one row, at random, of each training unit that is in a Poisson sample."""
+        rows = np.arange(len(self.of_row))
+        if self.people:
+            order = np.lexsort((rng.words(len(rows), np.uint64), self.of_row))
+            rows = order[np.diff(self.of_row[order], prepend=-1) > 0]
+        chosen = np.zeros(len(self.of_row), bool)
+        chosen[rows[rng.poisson_sample(len(rows), sample_rate=rate)]] = True
+        return chosen & ~self.held
+
+
+def person_name(cell: str, where: str) -> bytes:
+    if is_missing(cell):
+        raise UserError(f"{where}: the id that data.unit names is missing; fill it in, or remove the row")
+    return key_of(cell).encode()

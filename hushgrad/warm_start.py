@@ -1,0 +1,76 @@
+"""Starting from an earlier release, whose epsilon counts too if it was trained on the same people."""
+
+import hashlib
+import math
+from dataclasses import dataclass, replace
+
+from accountants import EpsilonDelta
+from hushgrad.errors import UserError
+from hushgrad.parsers import is_import_path
+from hushgrad.release import Release
+from hushgrad.schema import BUILT_IN, Config
+
+_FIELD = "model.warm_start"
+_OTHER = "if it was trained on other people's data, set model.warm_start_data=other"
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Privacy:
+    Its epsilon and delta are added to this run's. Tighter composition would need this run's settings to have
+    been fixed before that release was seen.
+    """
+
+    release: Release
+    cost: EpsilonDelta | None  # None if its data were other people's.
+    seeded: bool
+
+    @property
+    def note(self) -> str:
+        if self.cost is None:
+            return "Training started from an earlier release, declared to be of other people's data."
+        return (
+            "Training started from an earlier release on the same data, whose epsilon and delta are included."
+        )
+
+
+def begin(config: Config) -> tuple[Config, Earlier | None]:
+    """The config with the earlier release's architecture, and that release."""
+    if (folder := config.model.warm_start) is None:
+        return config, None
+    release, kind = Release(_FIELD, folder), config.data.name
+    alike = release.kind == kind or {release.kind, kind} <= set(BUILT_IN)
+    if not alike or (kind in BUILT_IN and "method" in release.about):
+        made = "a PATE student" if alike else f"for {release.kind}"
+        raise UserError(f"{_FIELD} is {folder}, which is {made}; give a release of hushgrad train {kind}")
+    with release.reading():
+        earlier = _earlier(config, release)
+        model, name = config.model, str(release.about["model"])
+        if is_import_path(name) != is_import_path(model.name):
+            raise UserError(
+                f"{_FIELD} is {folder}, whose model is {name!r:.200}; set model.name to that model"
+            )
+        if not is_import_path(name):
+            model = replace(model, name=name, hidden=int(release.about.get("hidden", model.hidden)))
+    seed = config.seed
+    if seed is not None:  # Or else both runs would draw the same noise, which cancels.
+        digest = hashlib.sha256(b"%d/" % seed)
+        for file in sorted(release.folder.glob("*.safetensors")):
+            with file.open("rb") as weights:
+                digest.update(hashlib.file_digest(weights, "sha256").digest())
+        seed = int.from_bytes(digest.digest())
+    return replace(config, model=model, seed=seed), earlier
+
+
+def _earlier(config: Config, release: Release) -> Earlier:
+    privacy, folder = release.json("report.json")["privacy"], config.model.warm_start
+    if config.model.warm_start_data == "other" or not config.privacy.enabled:
+        return Earlier(release, None, seeded=False)
+    if privacy["epsilon"] is None or privacy["epsilon"] == math.inf:
+        raise UserError(f"{_FIELD} is {folder}, which was trained with no privacy; {_OTHER}")
+    if privacy["unit"] != (unit := "row" if config.data.unit is None else "person"):
+        raise UserError(
+            f"{_FIELD} is {folder}, which protects a {privacy['unit']}, and this run a {unit}; set data.unit "
+            f"as it was then, or, {_OTHER}"
+        )
+    return Earlier(release, EpsilonDelta(privacy["epsilon"], privacy["delta"]), bool(privacy["seeded"]))
