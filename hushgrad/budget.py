@@ -67,7 +67,7 @@ class Plan:
         held = f", with about {kind.units.holdout:.0%} held out" * bool(kind.units.holdout)
         lines = {
             "Units": f"{kind.declared_units} {unit_name(kind)}{held}",
-            "Steps": f"{self.steps}, of {self.batch_size} {unit_name(kind)} (sample rate {self.sample_rate:.3g})",
+            "Steps": f"{self.steps}, of {self.batch_size} {unit_name(kind)} (rate {self.sample_rate:.3g})",
         }
         if self.terms is None:
             return lines | {"Epsilon": "infinite: privacy.enabled is false"}

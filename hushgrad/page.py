@@ -49,7 +49,10 @@ _UNITS = {
     "row": "One row: a record, an image or a text. Someone who has several rows is protected less.",
     "person": "One person: all the rows that share an id, however many they are.",
 }
-_LEDGER = "Each line is one use of the private data. Noise adds up more slowly than its parts, so the total can be below their sum."
+_LEDGER = (
+    "Each line is one use of the private data. Such costs partly overlap, so together they can come to less "
+    "than their sum."
+)
 _MOST_SHOWN = 100  # Columns, or names in one cell.
 
 
@@ -61,7 +64,8 @@ def table(values: Mapping[str, Any]) -> str:
 
 
 def picture(content: bytes, kind: str, description: str) -> str:
-    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(content).decode()}">'
+    encoded = base64.b64encode(content).decode()
+    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{encoded}">'
 
 
 def shown_metrics(report: Mapping[str, Any]) -> dict[str, str]:

@@ -99,7 +99,7 @@ def last_linear(model: nn.Module) -> nn.Linear | None:
 
 
 def tune(model: Any, how: str, *, rank: int, new_head: bool) -> Callable[[Path], None]:
-    """Leave trainable what ``how`` says. Return the function that saves the model, with any LoRA merged in."""
+    """Leave trainable what ``how`` says. The result saves the model, with any LoRA merged in."""
     body = set(model.base_model.modules()) - {last_linear(model) if new_head else None}
     head = [p for each in model.modules() if each not in body and new_head for p in each.parameters(False)]
     adapted = None

@@ -91,7 +91,7 @@ class Kind(ABC):
         return known or learn_classes(survey, compress(labels, self.units.one_row_each(1.0, survey.rng)))
 
     def passes(self, starts: range, title: str) -> Iterator[int]:
-        """Slow work before training. A dry run does two passes of it, and notes how long the rest would take."""
+        """Slow work before training. A dry run does two passes, and notes how long the rest would take."""
         if not self.dry:
             yield from tqdm(starts, title, delay=2, leave=False)
             return

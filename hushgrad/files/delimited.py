@@ -32,7 +32,7 @@ class Layout(NamedTuple):
 def find_layout(
     path: Path, wanted: Sequence[str], delimiters: list[str], header: Sequence[str] | None
 ) -> Layout:
-    """From the top of the file. ``wanted`` are columns that should be there, and ``header`` a declared one."""
+    """From the top of the file. ``wanted`` are columns that should be there; ``header`` is declared."""
     sample, size = [], 0
     for line in islice(lines_of(path), 100 * _SAMPLE_LINES):
         sample.append(line if line.strip(' ,;|"\t\n') else "\n")

@@ -87,7 +87,7 @@ class Records(ABC):
 def open_records(
     field: str, path: Path, data: Source, wanted: Sequence[str], *, text: bool = False
 ) -> Records:
-    """``wanted`` are the columns by which the header is known. ``text`` admits formats that have no header."""
+    """``wanted`` are the columns by which the header is known. ``text`` admits formats with none."""
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
         raise UserError(f"{field} is {path}, which {problem}; give a CSV, TSV or Parquet file")
@@ -187,7 +187,7 @@ class _JsonLines(Records):
                 row = None
             if not isinstance(row, dict) or len(row) > MAX_COLUMNS:
                 raise UserError(
-                    f'{self.where(number)}: not a JSON object; write one on each line, as in {{"text": "..."}}'
+                    f'{self.where(number)}: not a JSON object; write one a line, as in {{"text": "..."}}'
                 )
             yield number, row
 

@@ -22,8 +22,8 @@ def bucket(lengths: NDArray[np.int64], most: int) -> NDArray[np.int64]:
     >>> bucket(np.array([1, 8, 9, 33, 65, 120]), 100).tolist()
     [8, 8, 16, 40, 80, 100]
     """
-    step = np.maximum(8, 2 ** (np.frexp(np.maximum(lengths, 1))[1].astype(np.int64) - 3))
-    return np.minimum(-(-np.maximum(lengths, 1) // step) * step, most)
+    step = 2 ** np.maximum(np.frexp(lengths)[1].astype(np.int64) - 3, 3)
+    return np.minimum(-(-lengths // step) * step, most)
 
 
 def padding_id(tokenizer: Any) -> int:
