@@ -1,5 +1,11 @@
+import csv
 import gzip
+import io
+import json
+import re
+import shlex
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +23,98 @@ def run(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # So that what an import path adds is undone.
+    return tmp_path
+
+
+@pytest.fixture
+def train(run, here):
+    """Train into ``out`` with a seed, and give the report."""
+
+    def train(*arguments, out="out", command="train", seed=918273645):
+        status, _, error = run(command, *arguments, f"seed={seed}", "--out", out)
+        assert status == 0, error
+        return json.loads((here / out / "release/report.json").read_text())
+
+    return train
+
+
+@pytest.fixture
+def predict(run):
+    def predict(*arguments):
+        status, said, error = run("predict", *arguments)
+        assert status == 0, error
+        return list(csv.DictReader(io.StringIO(said)))
+
+    return predict
+
+
+@pytest.fixture
+def refusal(run, here):
+    """The one line with which a command fails, having written nothing."""
+
+    def refusal(*arguments, command="train"):
+        status, _, error = run(command, *arguments, "--out", "refused")
+        last = error.splitlines()[-1] if error else ""
+        assert (status, last[:7], (here / "refused").exists()) == (2, "error: ", False), error
+        return last
+
+    return refusal
+
+
+@pytest.fixture
+def released(here):
+    """Every byte of a release."""
+    return lambda out="out": b"".join(
+        path.read_bytes() for path in sorted((here / out / "release").iterdir())
+    )
+
+
+@pytest.fixture
+def follow_guide(run, here, capsys):
+    """Do what a page of the docs says, with ``quick`` added to each training. Give each command's output."""
+
+    def follow(page, *quick):
+        said, text = [], (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+        for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+            if named := re.match(r"# (\w+\.\w+)\n", block):
+                (here / named[1]).write_text(block)
+            elif language == "python":
+                exec(block, {})
+                assert capsys.readouterr().out.strip()
+            for _, *words in map(shlex.split, block.splitlines() if language == "console" else ()):
+                extra = {"train": [*quick, f"seed={len(said)}"], "pate": ["seed=1", "teachers.count=40"]}
+                status, output, error = run(*words, *extra.get(words[0], ()))
+                assert status == 0, error
+                said.append(output)
+        return said
+
+    return follow
+
+
+@pytest.fixture
+def people(here):
+    """Write a table in which income follows from age and sector."""
+
+    def write(name="people.csv", count=1500, seed=0, extra=()):
+        rng = np.random.default_rng(seed)
+        rows = [["name", "age", "sector", "postcode", "hours", "income"]]
+        for i in range(count):
+            age, sector = int(rng.integers(18, 80)), str(rng.choice(["Farming", "Health", "Retail"]))
+            income = "High" if age + 25 * (sector == "Health") > 58 else "Low"
+            rows.append(
+                [f"id{seed}x{i}", age, sector, rng.choice([1010, 2020]), round(rng.normal(38, 5), 1), income]
+            )
+        with (here / name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, lineterminator="\n").writerows([*rows, *extra])
+        return rows
+
+    return write
 
 
 @pytest.fixture

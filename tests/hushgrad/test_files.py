@@ -1,0 +1,211 @@
+"""Files as people save them."""
+
+import csv
+import gzip
+import io
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hushgrad.errors import UserError
+from hushgrad.files.cells import TEXT, number_of
+from hushgrad.files.numbers import numbers_of
+from hushgrad.files.records import open_records
+from hushgrad.schema import Data
+from hushgrad.survey import Survey
+from hushgrad.tables.learning import Learner
+from hushgrad.tables.table import Table
+from hushgrad.units import Units
+
+ROWS = [["age", "weight", "town", "label"]] + [
+    [
+        str(20 + i),
+        "" if i == 3 else f"{1000 + 37.5 * i}",
+        ["Köln", "São Paulo"][i % 2],
+        ["Yes", "No"][i % 3 > 0],
+    ]
+    for i in range(30)
+]
+
+
+def written(rows, delimiter=",", **options):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n", **options).writerows(rows)
+    return file.getvalue()
+
+
+def each_cell(change):
+    return [ROWS[0], *([change(cell) for cell in row] for row in ROWS[1:])]
+
+
+CLEAN = written(ROWS)
+VARIANTS = {
+    "semicolons and decimal commas": written(ROWS, ";").replace(".", ","),
+    "grouped thousands": written(each_cell(lambda c: f"{float(c):,}" if "." in c else c)),
+    "German thousands": written(
+        each_cell(lambda c: f"{c[0]}.{c[1:].replace('.', ',')}" if "." in c else c), ";"
+    ),
+    "tabs": written(ROWS, "\t"),
+    "pipes": written(ROWS, "|"),
+    "all quoted": written(ROWS, quoting=csv.QUOTE_ALL),
+    "a byte-order mark": CLEAN.encode("utf-8-sig"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "both encodings": CLEAN[:300].encode("cp1252") + CLEAN[300:].encode(),
+    "UTF-16": written(ROWS, "\t").encode("utf-16"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "a title": "Patients, May 2024, by ward\n\n" + CLEAN,
+    "a padded title": "Patients,,,\nlabel,,,\n,,,\n" + CLEAN,
+    "a hint": "sep=;\n" + written(ROWS, ";"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n"),
+    "a footer": CLEAN + "Exported in May,,,\n",
+    "a repeated header": written([*ROWS[:9], ROWS[0], *ROWS[9:]]),
+    "spaces": CLEAN.replace(",", " , ").replace("São ", "São\xa0"),
+    "letter case": CLEAN.upper()[:200] + CLEAN.lower()[200:],
+    "? for missing": written(each_cell(lambda c: c or "?")),
+    "NA for missing": written(each_cell(lambda c: c or " NA")),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "an index column": written([[i or "", *row] for i, row in enumerate(ROWS)]),
+    "other column order": written([row[::-1] for row in ROWS]),
+    "whole numbers as floats": written(each_cell(lambda c: f"{c}.0" if c.isdigit() else c)),
+}
+
+
+def save(tmp_path, content, name="table.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return tmp_path / name
+
+
+def digested(path, **keys):
+    """All that training takes from a table: the split and the encoded rows."""
+    data = Data(name="tabular", target="label", **keys)
+    table = Table("data.path", path, data)
+    units = Units(table.row_names(), people=False, holdout=0.3, seed=1)
+    x, y = table.encoded(Learner(table, data, "auto").learn(Survey(), units, units.count)).tensors
+    return units.held.tolist(), x.nan_to_num(99).tolist(), y.tolist()
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name):
+    assert digested(save(tmp_path, VARIANTS[name])) == digested(save(tmp_path, CLEAN, "clean.csv"))
+
+
+def test_parquet_and_a_declared_header_read_as_the_clean_file(tmp_path):
+    clean = digested(save(tmp_path, CLEAN))
+    pd.read_csv(tmp_path / "table.csv").astype({"town": "category"}).set_axis(
+        list(range(30))[::-1]
+    ).to_parquet(tmp_path / "t")
+    assert digested(tmp_path / "t") == clean
+    assert digested(save(tmp_path, written(ROWS[1:], ";")), header=tuple(ROWS[0])) == clean
+    assert (len(clean[1]), clean[1][3][2], clean[2][:3]) == (30, 99, [1, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("age,label\n", "no row with a value for 'label'"),
+        (CLEAN.replace("label", "labels"), "did you mean 'labels'.*'age', 'weight', 'town', 'labels'"),
+        (written(ROWS[1:]), "name them in data.header"),
+        (CLEAN.replace("town", "AGE "), "two columns called"),
+        (CLEAN + "1,2,a,b,c\n", "line 32: 5 cells, where the header has 4"),
+        (CLEAN.replace("21,", '21,"', 1), "line 3: a quotation mark"),
+        ("a;label\n1,5;x\n1.234;y\n", "line 3: '1.234' in 'a' is ambiguous.*data.decimal=comma"),
+        ("a;label\n1.5;x\n1,234;y\n", "'1,234' in 'a' is ambiguous"),
+        ('a,label\n"1,5",x\n"1,234",y\n', "'1,234' in 'a' is ambiguous"),
+        ("a\tlabel\n7\tx\n1,234\ty\n", "'1,234' in 'a' is ambiguous"),
+        ("31,Köln,label\n45,Bonn,label\n22,Ulm,other\n", "looks like a row of data"),
+        (b"PK\x03\x04rest", "workbook"),
+        (b"PAR1rest", "cannot be read as Parquet"),
+        (b"a,label\n\0\1\2", "not plain text"),
+        (gzip.compress(CLEAN.encode())[:-20], "truncated"),
+        ("label," + ",".join(f"c{i}" for i in range(10_000)), "10001 columns; keep at most 10000"),
+        ("a,label\n" + "x" * 2_000_000 + ",y\n", "line 2: a cell has over"),
+        ("a,label\n" + "x" * 17_000_000, "line 2: over"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_table_is_refused_with_the_cause(tmp_path, content, message):
+    with pytest.raises(UserError, match=message):
+        digested(save(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("text", "point", "comma"),
+    [
+        ("1,234", 1234, 1.234),
+        ("1.234", 1.234, 1234),
+        ("0,123", 0.123, 0.123),
+        ("-1,234,567", -1234567, -1234567),
+        ("1 234,5", 1234.5, 1234.5),
+        ("1'234.5", 1234.5, 1234.5),
+        ("\N{MINUS SIGN}3,5 €", -3.5, -3.5),
+        ("1,5E+03", 1500, 1500),
+        ("12 %", 12, 12),
+        ("1970-01-02T12:00", 1.5, 1.5),
+        ("01/02/2024", TEXT, TEXT),
+        ("1.2.3", TEXT, TEXT),
+    ],
+)
+def test_numbers(text, point, comma):
+    assert (number_of(text, ","), number_of(text, ".")) == (point, comma)
+
+
+CELLS = st.text("0123456789.,-+e _naif$", max_size=9) | st.floats().map(repr) | st.text(max_size=4)
+
+
+@given(st.lists(CELLS, max_size=4), st.sampled_from(["", ",", "."]))
+def test_a_cell_is_read_the_same_whatever_is_beside_it(cells, thousands):
+    alone = [number_of(cell, thousands) for cell in cells]
+    np.testing.assert_array_equal(numbers_of(cells, thousands), alone)
+    np.testing.assert_array_equal(numbers_of([*cells, "tall"], thousands), [*alone, math.inf])
+
+
+def texts(path):
+    records = open_records("data.path", path, Data(name="text"), ["text", "label"], text=True)
+    columns = [records.column("key", name) for name in ("text", "label")]
+    return [list(row) for _, cells in records.chunks(columns) for row in zip(*cells, strict=True)]
+
+
+@given(
+    st.lists(st.text('ab,;"\n\t', max_size=8).map(lambda text: f"x{text}x"), min_size=1, max_size=5),
+    st.booleans(),
+)
+def test_what_a_csv_writer_quotes_comes_back(tmp_path_factory, cells, text_first):
+    rows = [["text", "label"], *([cell, "1"] for cell in cells)]
+    content = written([row if text_first else row[::-1] for row in rows])
+    assert texts(save(tmp_path_factory.getbasetemp(), content)) == rows[1:]
+
+
+def test_a_quotation_mark_in_tsv_swallows_no_other_row(tmp_path):
+    rows = [['"never closed', "0"], ["plain", "1"], ['"a" and "b"', "0"], ['6 feet 2"', "1"]]
+    content = "text\tlabel\n" + "".join("\t".join(row) + "\n" for row in rows)
+    assert texts(save(tmp_path, content, "a.tsv")) == rows
+    assert texts(save(tmp_path, 'label\ttext\n1\t"two\n\nparts"\n0\tone\n', "a.tsv")) == [
+        ["two\n\nparts", "1"],
+        ["one", "0"],
+    ]
+
+
+def test_json_lines(tmp_path):
+    content = '\ufeff{"Text": "a \\ud800", "label": 1}\r\n\r\n{"label": true, "text": null, "more": [1]}\r\n'
+    assert texts(save(tmp_path, content, "a.jsonl")) == [["a ?", "1"], ["", "True"]]
+    for line, message in (
+        ("[1]", "line 5: not a JSON object"),
+        ('{"text": ["a"]}', "line 5: 'text' is a list"),
+    ):
+        with pytest.raises(UserError, match=message):
+            texts(save(tmp_path, content + "\n" + line, "a.jsonl"))
+
+
+def test_a_file_that_changes_between_passes_is_refused(tmp_path):
+    table = Table("data.path", save(tmp_path, CLEAN), Data(name="tabular", target="label"))
+    save(tmp_path, CLEAN + "1,2,a,Yes\n")
+    with pytest.raises(UserError, match="changed while"):
+        table.check()

@@ -1,0 +1,143 @@
+"""Learning a schema: what it costs, what one unit can change, and what it finds."""
+
+import math
+from collections import Counter
+
+import mpmath
+import numpy as np
+import pytest
+
+from accountants import Ledger, SecureRandom, epsilon
+from accountants.mechanisms import selection
+from hushgrad.schema import Budget, Data
+from hushgrad.survey import Question, Survey, Terms
+from hushgrad.tables.columns import Category, Number
+from hushgrad.tables.learning import Learner
+from hushgrad.tables.table import Table
+from hushgrad.units import Units
+
+
+def unlimited():
+    return Ledger(epsilon=math.inf, delta=1e-5)
+
+
+def learnt(tmp_path, columns, *, survey=Survey, count=None, epsilon=1.0, **keys):
+    lines = [",".join(columns), *(",".join(map(str, row)) for row in zip(*columns.values(), strict=True))]
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    data = Data(name="tabular", target="y", **keys)
+    table, ledger = Table("data.path", tmp_path / "t.csv", data), unlimited()
+    learner = Learner(table, data, data.task)
+    units = Units(table.row_names(), people=data.unit is not None, holdout=0, seed=1)
+    terms = Terms.make(
+        learner.questions,
+        Budget(epsilon=epsilon, delta=1e-5),
+        units=count or units.count,
+        columns=len(columns),
+    )
+    schema = learner.learn(asked := survey(terms, ledger, 1), units, count or units.count)
+    asked.finish()
+    assert ledger.charges == tuple(terms.charges.values())
+    return schema, ledger
+
+
+@pytest.mark.parametrize("columns", [1, 15, 10_000])
+def test_the_threshold_spends_its_delta(columns):
+    least = selection.threshold(columns, noise_multiplier=3.0, delta=1e-7)
+    tail = columns * mpmath.ncdf(-(least - 2) / (3 * mpmath.sqrt(columns)))
+    assert 0.999e-7 <= tail <= 1e-7
+
+
+def test_selection_has_the_noise_that_it_charges_and_never_names_a_lone_value():
+    counts = {str(i): 1000 for i in range(4000)} | {f"lone {i}": 1 for i in range(4000)}
+    ledger = unlimited()
+    named = selection.common_values(
+        [counts] * 4, noise_multiplier=5.0, delta=0.99, ledger=ledger, rng=SecureRandom(seed=0)
+    )
+    assert set(named[0]) == {str(i) for i in range(4000)}
+    assert np.std([list(each.values()) for each in named]) == pytest.approx(5 * 2, rel=0.02)
+    assert ledger.charges == (selection.selection_event(5.0, 0.99),)
+
+
+def test_a_person_with_many_odd_rows_moves_one_count_of_each_column(tmp_path):
+    rng, seen = np.random.default_rng(0), []
+
+    class Watched(Survey):
+        """It answers both data sets alike, as the proof of composition does."""
+
+        def names(self, question, columns):
+            seen[-1].append([Counter(counts) for counts in columns])
+            return super().names(question, seen[0][len(seen[-1]) - 1])
+
+        def histograms(self, question, counts):
+            seen[-1].append([Counter(dict(enumerate(row.tolist()))) for row in counts])
+            first = [list(row.values()) for row in seen[0][len(seen[-1]) - 1]]
+            return super().histograms(question, np.array(first))
+
+    base = {
+        "id": range(900),
+        "a": rng.normal(size=900),
+        "b": rng.choice(["u", "v"], 900),
+        "y": rng.choice(["p", "Q"], 900),
+    }
+    theirs = {"id": ["new"] * 500, "a": [1e30, "text"] * 250, "b": ["U", 7] * 250, "y": ["P", "q"] * 250}
+    for columns in (base, {name: [*theirs[name], *values] for name, values in base.items()}):
+        seen.append([])
+        learnt(tmp_path, columns, survey=Watched, count=900, epsilon=8, unit="id")
+    assert len(seen[1]) == len(Question)
+    moves = [
+        [((a - b) + (b - a)).total() for a, b in zip(*pair, strict=True)] for pair in zip(*seen, strict=True)
+    ]
+    assert max(map(max, moves)) == 1
+
+
+def test_scales_of_every_size_are_found(tmp_path):
+    rng = np.random.default_rng(0)
+    truth = {"tiny": (0, 1e-7), "year": (2005, 9), "debt": (-3e6, 5e5), "stamp": (1.7e9, 3e7), "unit": (0, 1)}
+    columns = {name: rng.normal(*each, 20_000) for name, each in truth.items()}
+    columns["unit"][:5] = 1e18
+    schema, _ = learnt(tmp_path, columns | {"y": rng.normal(50, 4, 20_000)})
+    for column in (*schema.columns, schema.target):
+        centre, scale = truth.get(column.name, (50, 4))
+        assert abs(column.centre - centre) < 0.2 * scale
+        assert 0.75 < column.scale / scale < 1.3
+
+
+def test_types_classes_and_rare_values(tmp_path):
+    columns = {
+        "mostly numbers": ["unknown", *range(9)] * 200,
+        "mostly text": [3, *["Red", "GREEN", "red"] * 3] * 200,
+        "y": ["McCoy", "mccoy", "McCoy", "no", "no"] * 399 + ["Zanzibar"] * 5,
+    }
+    schema, ledger = learnt(tmp_path, columns, epsilon=8)
+    assert isinstance(schema.columns[0], Number)
+    assert schema.columns[1] == Category("mostly text", ("3", "green", "red"))
+    assert schema.target.names == ("McCoy", "no")
+    assert ledger.epsilon() < 0.55 * 8
+
+
+@pytest.mark.filterwarnings("ignore:'y' holds whole numbers")
+@pytest.mark.parametrize(
+    ("values", "task", "classes"),
+    [(2, "auto", 2), (11, "auto", 11), (60, "auto", 0), (2, "regression", 0), (20, "classification", 20)],
+)
+def test_whole_numbers_as_a_target(tmp_path, values, task, classes):
+    schema, _ = learnt(tmp_path, {"a": range(3000), "y": np.arange(3000) % values}, epsilon=8, task=task)
+    assert getattr(schema.target, "names", ()) == tuple(map(str, range(classes)))
+
+
+def test_one_common_class_is_set_against_the_rest(tmp_path):
+    with pytest.warns(UserWarning, match="only 'well'"):
+        schema, _ = learnt(tmp_path, {"a": range(900), "y": ["well"] * 890 + ["ill"] * 10})
+    assert schema.target.indices(["ill", "WELL", "new"]).tolist() == [1, 0, 1]
+
+
+def test_the_share_is_one_of_precision():
+    budget = Budget(epsilon=2, delta=1e-5, schema_share=0.9)
+    terms = Terms.make(list(Question), budget, units=10, columns=3)
+    assert 1.8 < epsilon(terms.event, delta=1e-5) < 2
+    shares = [
+        Terms.make([Question.TYPES], Budget(epsilon=2, delta=1e-5), units=n, columns=9) for n in (10, 10**9)
+    ]
+    assert (shares[1].noise[Question.TYPES] / shares[0].noise[Question.TYPES]) ** 2 == pytest.approx(
+        0.25 / 0.02
+    )

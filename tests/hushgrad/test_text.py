@@ -1,0 +1,156 @@
+"""Text, with tiny models saved in folders that have the presets' models' names."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers as hf
+
+from hushgrad.kinds.tokens import Examples, Tokens
+
+ENCODER, SMALL_ENCODER, DECODER = (
+    "distilbert/distilbert-base-uncased",
+    "intfloat/e5-small-v2",
+    "distilbert/distilgpt2",
+)
+WORDS = ["<end>", "<unknown>", "dear", "doctor", "the", "pain", "is", "worse", "better", "today"]
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unknown>")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", unk_token="<unknown>")
+
+
+@pytest.fixture(autouse=True)
+def _models(here):
+    shared = dict(vocab_size=len(WORDS), max_position_embeddings=16, initializer_range=0.3)
+    for name, model in {
+        ENCODER: hf.DistilBertModel(
+            hf.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2, **shared)
+        ),
+        SMALL_ENCODER: hf.BertModel(
+            hf.BertConfig(
+                hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, **shared
+            )
+        ),
+        DECODER: hf.GPT2LMHeadModel(
+            hf.GPT2Config(n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0, **shared)
+        ),
+    }.items():
+        model.save_pretrained(here / name)
+        tokenizer().save_pretrained(here / name)
+
+
+def notes(count):
+    return [
+        (f"{['better', 'worse'][i % 2]} {'the pain is today ' * (i % 3)}".strip(), i % 2)
+        for i in range(count)
+    ]
+
+
+def write_notes(path, count=120):
+    lines = [f"{text},{['Routine', 'Urgent'][label]}" for text, label in notes(count)]
+    path.write_text("\n".join(["note,urgency", *lines, "worse,Quillfeather", ",Urgent"]))
+
+
+def test_the_guide(follow_guide, predict, released, here):
+    write_notes(here / "notes.csv"), (here / "sst2").mkdir()
+    (here / "new_notes.csv").write_text("id,Note\n1,better the pain is today\n2,\n3,worse\n")
+    for name, count in (("train", 130), ("test", 10)):
+        (here / f"sst2/{name}.tsv").write_text("".join(f"{text}\t{label}\n" for text, label in notes(count)))
+    letters = [{"text": "dear doctor the pain is worse today", "author": i // 2} for i in range(200)]
+    (here / "letters.jsonl").write_text("\n".join(map(json.dumps, letters)))
+    said = follow_guide("text.md", "training.epochs=4", "training.learning_rate=0.02")
+    assert [line.split(",")[1] for line in said[2].splitlines()[1::2]] == ["Routine", "Urgent"]
+    assert said[-1].startswith("row,prediction\n1,the pain is")
+
+    reports = {
+        name: json.loads((here / f"runs/{name}/release/report.json").read_text())
+        for name in ("sst2", "letters")
+    }
+    right = [row["prediction"] == str(i % 2) for i, row in enumerate(predict("runs/sst2", "sst2/test.tsv"))]
+    assert (reports["sst2"]["privacy"]["units"], reports["sst2"]["metrics"]["test_accuracy"]) == (
+        130,
+        np.mean(right),
+    )
+    metrics = reports["letters"]["metrics"]
+    assert metrics["test_perplexity"] < metrics["test_perplexity_before"] / 2
+    for out in ("runs/notes", "runs/letters"):
+        assert [
+            word for word in (b"uillfeather", b"distilbert/", b"lora_A", bytes(here)) if word in released(out)
+        ] == []
+    theirs = hf.pipeline("text-classification", "runs/notes/release")("the pain is worse today")[0]
+    ours = predict("runs/notes", "the pain is worse today")[0]
+    assert theirs["score"] == pytest.approx(float(ours[f"probability of {theirs['label']}"]), abs=1e-4)
+
+
+def test_perplexity_is_transformers_own_and_a_warm_start_begins_there(train, here):
+    texts = ["dear doctor", "the pain is worse today", "better " * 11]
+    (here / "a.txt").write_text("\n".join(["dear doctor " * 20, "worse", *texts]))
+    (here / "b.txt").write_text("\n".join(texts))
+    settings = ["language-model", "data.path=a.txt", "data.test_path=b.txt", "training.epochs=2"]
+    first = train(*settings, "model.tune=all")["metrics"]
+    model = hf.AutoModelForCausalLM.from_pretrained("out/release")
+    rows = [tokenizer()(text + " <end>", return_tensors="pt")["input_ids"] for text in texts]
+    losses = [model(ids, labels=ids).loss.item() for ids in rows]
+    assert first["test_perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-5)
+    second = train(*settings, "model.warm_start=out", out="second")["metrics"]
+    assert second["test_perplexity_before"] == pytest.approx(first["test_perplexity"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "choices", [[f"model.name={DECODER}"], ["model.tune=head"], ["privacy.enabled=false"]]
+)
+def test_other_classifiers(train, predict, here, choices):
+    write_notes(here / "notes.csv", 12)
+    train(
+        "text",
+        "data.path=notes.csv",
+        "data.text=note",
+        "data.target=urgency",
+        "data.classes=routine,urgent",
+        "training.epochs=1",
+        *choices,
+    )
+    assert (
+        predict("out", "notes.csv")[1]["probability of urgent"]
+        == predict("out", "worse the pain is today")[0]["probability of urgent"]
+    )
+
+
+def test_a_text_is_padded_by_its_own_unit_alone():
+    def shapes(texts, people=None):
+        examples = Examples(Tokens([texts], tokenizer(), 40, whole=True), None, people and np.array(people))
+        return [len(examples[i]["input_ids"]) for i in range(len(texts))]
+
+    texts = ["pain", "pain " * 10, "pain " * 99]
+    assert (shapes(texts[:2]), shapes(texts), shapes(texts, [0, 0, 1])) == (
+        [8, 16],
+        [8, 16, 40],
+        [16, 16, 40],
+    )
+    windows = Examples(Tokens([[" ".join(WORDS[2:] * 2)]], tokenizer(), 8, whole=True), None, windows=True)
+    assert len(torch.stack([windows[0]["labels"] for _ in range(100)]).unique(dim=0)) == 9
+
+
+def test_mistakes(refusal, train, here):
+    write_notes(here / "notes.csv", 12)
+    command = ["text", "data.path=notes.csv", "data.text=note", "data.target=urgency"]
+    assert "data.target 'label' is not a column" in refusal(*command[:3])
+    assert "needs a Hugging Face model" in refusal(*command, "model.name=mlp")
+    assert "name the same column" in refusal(*command, "data.unit=note")
+    language = ["language-model", *command[1:3]]
+    assert "sees later tokens" in refusal(*language, f"model.name={SMALL_ENCODER}")
+    assert "no new head" in refusal(*language, "model.tune=head")
+    train(*language, "training.epochs=1")
+    assert "use model.warm_start" in refusal(*language, "model.name=out/release")
+    assert "does not exist" in refusal("out", "promts.txt", command="predict")
+    torch.save({}, here / ENCODER / "pytorch_model.bin")
+    (here / ENCODER / "model.safetensors").unlink()
+    assert "safetensors" in refusal(*command)

@@ -1,0 +1,74 @@
+"""The held-out split, and its noised metrics."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accountants import Gaussian, Ledger, SecureRandom
+from hushgrad.evaluation import ACCURACY, Measure, bounded_sums, noised_metrics
+from hushgrad.units import Units
+
+NAMES = st.lists(st.sampled_from([b"a", b"b", b"c", b"d", b"e", b"f"]), max_size=30)
+
+
+def held(names, people, seed=0):
+    return Units(names, people=people, holdout=0.5, seed=seed).held.tolist()
+
+
+@given(NAMES, st.integers(0, 30), st.integers(0, 99))
+def test_a_person_is_never_divided_and_moves_nobody(names, place, seed):
+    more = [*names[:place], b"new", *names[place:], b"new"]
+    sides = set(zip(more, held(more, True, seed), strict=True))
+    assert len(sides) == len(set(more))
+    assert set(zip(names, held(names, True, seed), strict=True)) <= sides
+
+
+@given(NAMES, st.integers(0, 30), st.sampled_from([b"a", b"new"]), st.integers(0, 99))
+def test_adding_a_row_adds_it_to_one_side_and_changes_nothing_else(names, place, new, seed):
+    more = [*names[:place], new, *names[place:]]
+    before, after = (list(zip(rows, held(rows, False, seed), strict=True)) for rows in (names, more))
+    for row in before:
+        after.remove(row)
+    assert [name for name, _ in after] == [new]
+
+
+def test_equal_rows_have_their_own_coins_and_the_key_is_fresh():
+    assert 450 < sum(held([b"same"] * 1000, False)) < 550
+    assert held([b"same"] * 100, False, None) != held([b"same"] * 100, False, None)
+
+
+def test_a_survey_sees_one_row_of_each_training_person():
+    units = Units([b"%d" % (i % 50) for i in range(400)], people=True, holdout=0.3, seed=0)
+    first, second = (units.one_row_each(1.0, SecureRandom(seed=seed)) for seed in (0, 1))
+    assert sorted(units.of_row[first]) == sorted(set(units.of_row[~units.held]))
+    assert (first != second).any()
+
+
+@given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=50))
+def test_one_person_moves_each_sum_by_at_most_one(values):
+    measures, others = [ACCURACY, Measure("loss", 10.0)], np.random.default_rng(0).random((6, 2))
+    people = np.array([5, 5, 9, 2, 2, 2])
+    more = np.concatenate([np.array([values, values[::-1]]).T, others]), np.append([3] * len(values), people)
+    assert np.abs(bounded_sums(measures, *more) - bounded_sums(measures, others, people)).max() <= 1 + 1e-12
+
+
+def test_the_metrics_have_the_noise_that_is_charged():
+    values, found, covered = (np.arange(1000) < 800)[:, None].astype(float), [], 0
+    for seed in range(600):
+        ledger = Ledger(epsilon=math.inf, delta=1e-5)
+        metrics, ranges = noised_metrics(
+            [ACCURACY], values, None, noise_multiplier=4.0, ledger=ledger, rng=SecureRandom(seed=seed)
+        )
+        found.append(metrics["accuracy"])
+        covered += ranges["accuracy"][0] <= 0.8 <= ranges["accuracy"][1]
+    assert ledger.charges == (Gaussian(4.0),)
+    assert np.mean(found) == pytest.approx(0.8, abs=5e-4)
+    assert np.std(found) == pytest.approx(4 * math.sqrt(2) * math.hypot(1, 0.6) / 2000, rel=0.1)
+    assert 0.92 < covered / 600 < 0.98
+    empty, _ = noised_metrics(
+        [ACCURACY], values[:0], np.zeros(0, int), noise_multiplier=4.0, ledger=ledger, rng=SecureRandom()
+    )
+    assert 0 <= empty["accuracy"] <= 1
