@@ -18,7 +18,7 @@ from hushgrad.task import Task
 _CURVE_POINTS = 9
 _HELD_OUT = "Metrics on the held-out units. They take no part in training, so this adds nothing."
 _EARLIER = "The earlier release that training started from"
-_SPLIT = "Each unit was held out or not on a secret coin of its own, and the held-out metrics are noised."
+_SPLIT = "Each unit was held out or not on a secret coin of its own. The guarantee covers both kinds."
 
 
 def of_training(run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | None) -> dict[str, Any]:

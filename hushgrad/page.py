@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -16,7 +17,7 @@ h2 { font-size: 1.15rem; margin: 1.8rem 0 .4rem } p { margin: .5rem 0 } ul { mar
 .none { border-color: #b3261e; background: #b3261e18; font-weight: bold }
 table { border-collapse: collapse; width: 100% } li, td, th, p { overflow-wrap: anywhere }
 th, td { padding: .2rem 1rem .2rem 0; border-bottom: 1px solid #8884; text-align: left; vertical-align: top }
-th { font-weight: normal; width: 45% } thead th { font-weight: 600; width: auto }
+th { font-weight: normal; width: 36% } thead th { font-weight: 600; width: auto }
 .ledger td, .ledger thead th + th { text-align: right; white-space: nowrap; padding-right: 0 }
 .ledger th { width: auto } tfoot th, tfoot td { font-weight: 600; border: 0 }
 small { display: block; color: #595959 } img { max-width: 100% } tr, img { break-inside: avoid }
@@ -35,9 +36,7 @@ _SOURCES = {
     "supplied": "Measured exactly on test data that was supplied, and is treated as public.",
     "held-out": "Measured on a random part of the data, which was held out from training.",
 }
-_NOISED = (
-    " Noise protects those people too, and 19 times in 20 it leaves the exact figure within the range shown."
-)
+_NOISED = " Noise protects those people too, and 19 times in 20 it leaves the exact figure within the range shown. Chance in who was held out comes on top."
 _MEANING = (
     "Whatever can be worked out from this release would have come out almost the same without any one "
     "{unit}. "
@@ -53,6 +52,7 @@ _LEDGER = (
     "Each line is one use of the private data. Such costs partly overlap, so together they can come to less "
     "than their sum."
 )
+_LONG_FIGURE = re.compile(r"\d+\.\d{6,}(e-?\d+)?")  # report.json has every digit.
 _MOST_SHOWN = 100  # Columns, or names in one cell.
 
 
@@ -134,12 +134,16 @@ def _items(texts: Iterable[str]) -> str:
     return "<ul>" + "".join(f"<li>{escape(text)}</li>" for text in texts) + "</ul>"
 
 
+def _shortened(figure: re.Match[str]) -> str:
+    return f"{float(figure[0]):.5g}"
+
+
 def _ledger(privacy: Mapping[str, Any]) -> str:
     lines = itertools.zip_longest(
         privacy["charges"], privacy.get("purposes", ()), privacy.get("epsilons_alone", ())
     )
     rows = "".join(
-        f"<tr><th>{escape(purpose or '')}<small>{escape(event)}</small></th>"
+        f"<tr><th>{escape(purpose or '')}<small>{escape(_LONG_FIGURE.sub(_shortened, event))}</small></th>"
         f"<td>{'' if alone is None else round_up(alone, 3)}</td></tr>"
         for event, purpose, alone in lines
     )

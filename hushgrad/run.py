@@ -1,5 +1,6 @@
 """What a real run and a dry one share: reading the data, the plan, the task and the optimizer."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -19,7 +20,7 @@ from hushgrad.schema import NETWORKS, Config
 from hushgrad.survey import Survey
 from hushgrad.task import Task
 
-_LEARNING_RATES = {"adam": 0.01, "sgd": 0.1}
+_SGD_RATE, _ADAM_REACH = 0.1, 0.3
 
 
 class Run:
@@ -44,8 +45,10 @@ class Run:
 
     def learning_rate(self, task: Task) -> float:
         training = self.config.training
-        suited = task.learning_rate if training.optimizer == "adam" else None
-        return training.learning_rate or suited or _LEARNING_RATES[training.optimizer]
+        if training.learning_rate or training.optimizer == "sgd":
+            return training.learning_rate or _SGD_RATE
+        # Noise moves Adam's weights by the rate times the root of the steps, so that product is held level.
+        return task.learning_rate or float(f"{min(_ADAM_REACH / math.sqrt(self.plan.steps), 0.05):.2g}")
 
     def optimizer(self, task: Task) -> torch.optim.Optimizer:
         training, trained = self.config.training, [p for p in task.model.parameters() if p.requires_grad]

@@ -28,7 +28,7 @@ _WEIGHTS = dict(zip(Question, (2, 3, 2, 1, 1, 1), strict=True))
 _NAMING = (Question.CLASSES, Question.CATEGORIES, Question.SPELLING)
 _DELTA_SHARE = 1 / 30  # For each of those.
 _LEAST_SHARE, _MOST_SHARE = 0.02, 0.25
-_RAREST = 0.004  # The share of the units whose category should be named, if the budget allows.
+_RAREST = 0.015  # The share of the units whose category should be named, if the budget allows.
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,15 @@ class Units:
         ``count`` is public; the sizes of the two parts, and the number of rows of people, are not.
     """
 
+    of_row: NDArray[np.intp]
+    held: NDArray[np.bool_]
+
     def __init__(self, names: Iterable[bytes], *, people: bool, holdout: float, seed: int | None) -> None:
+        self.people, self.holdout = people, holdout
+        if not (people or holdout):
+            self.count = sum(1 for _ in names)
+            self.of_row, self.held = np.arange(self.count), np.zeros(self.count, bool)
+            return
         keyed = hashlib.blake2b(key=SecureRandom(seed=seed, stream="split").secret(32), digest_size=_DIGEST)
 
         def digest(name: bytes) -> bytes:
@@ -34,17 +42,15 @@ class Units:
         for name in names:
             joined += digest(name)
         digests = np.frombuffer(joined, f"V{_DIGEST}")
-        distinct, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
+        _, group, sizes = np.unique(digests, return_inverse=True, return_counts=True)
         coins = digests.view("<u8")[::2].copy()
         if not people:
             order = np.argsort(group, kind="stable")
             copies = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
             for row, copy in zip(order[copies > 0].tolist(), copies[copies > 0].tolist(), strict=True):
                 coins[row] = int.from_bytes(digest(b"%b/%d" % (digests[row].tobytes(), copy))[:8])
-        self.people, self.holdout = people, holdout
-        self.count = len(distinct) if people else len(digests)
-        self.of_row: NDArray[np.intp] = group if people else np.arange(len(digests))
-        self.held: NDArray[np.bool_] = coins < np.uint64(int(holdout * 2**64))
+        self.count, self.of_row = (len(sizes), group) if people else (len(digests), np.arange(len(digests)))
+        self.held = coins < np.uint64(int(holdout * 2**64))
 
     def one_row_each(self, rate: float, rng: SecureRandom) -> NDArray[np.bool_]:
         """A mask with one row, at random, of each training unit that is in a Poisson sample."""

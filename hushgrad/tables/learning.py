@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import compress
 
 import numpy as np
@@ -120,20 +120,20 @@ class Learner:
                 columns[name] = Category(name, tuple(sorted(commonest)))
         if said.categories:
             return columns, Classes(said.categories)
-        if said.type == "number" or not self._has_classes(common, extents.get(self._target)):
+        if said.type == "number" or not self._has_classes(common, extents.get(self._target), labels):
             return columns, None
         return columns, spell_classes(survey, common, labels)
 
-    def _has_classes(self, common: dict[str, float], extent: Extent | None) -> bool:
+    def _has_classes(self, common: dict[str, float], extent: Extent | None, labels: Counter[str]) -> bool:
+        """The unnoised ``labels`` decide only whether to warn."""
         if extent is None:
             return True
-        codes = 0 < len(common) <= _MOST_CODES and all(key.lstrip("-").isdigit() for key in common)
-        found = codes and sum(common.values()) > _CODES_SHARE * extent.numbers
-        if codes and not (found and len(common) == 2):
-            taken, other = ("classes", "regression") if found else ("a quantity", "classification")
+        found = _are_codes(common) and sum(common.values()) > _CODES_SHARE * extent.numbers
+        if len(common) != 2 if found else _are_codes(count_names(labels)):
+            taken, fix = ("classes", "data.task=regression") if found else ("a quantity", "data.classes")
             warnings.warn(
-                f"{self._target!r} holds whole numbers, which were taken as {taken}; if that is wrong, set "
-                f"data.task={other}",
+                f"{self._target!r} holds a few whole numbers, which were taken as {taken}; if that is wrong, "
+                f"set {fix}",
                 stacklevel=1,
             )
         return found
@@ -157,6 +157,10 @@ class Learner:
         if (schema := Schema(kept, outcome)).inputs > MAX_INPUTS:
             raise UserError(f"the columns make {schema.inputs} inputs, over {MAX_INPUTS}; add to data.ignore")
         return schema
+
+
+def _are_codes(keys: Collection[str]) -> bool:
+    return 0 < len(keys) <= _MOST_CODES and all(key.lstrip("-").isdigit() for key in keys)
 
 
 def _target(declared: Declared | None, data: Source, task: str) -> Declared:

@@ -115,7 +115,7 @@ def test_types_classes_and_rare_values(tmp_path):
     assert ledger.epsilon() < 0.55 * 8
 
 
-@pytest.mark.filterwarnings("ignore:'y' holds whole numbers")
+@pytest.mark.filterwarnings("ignore:'y' holds a few whole numbers")
 @pytest.mark.parametrize(
     ("values", "task", "classes"),
     [(2, "auto", 2), (11, "auto", 11), (60, "auto", 0), (2, "regression", 0), (20, "classification", 20)],

@@ -122,8 +122,10 @@ def test_regression_with_a_person_as_the_unit(train, predict, released, here, mo
 
 def test_a_declared_schema_costs_nothing_and_names_stay_text(train, predict, here):
     (here / "t.csv").write_text("<i>,y\n" + "1,=1+1\n9,<script>\n5,NA\n" * 20)
-    report = train("tabular", "data.path=t.csv", "data.target=y", "data.holdout=0", "training.epochs=1",
-                   "data.classes=[=1+1, <script>, NA]", "data.columns={<i>: {lower: 0, upper: 9}}")  # fmt: skip
+    declared = ["data.classes=[=1+1, <script>, NA]", "data.columns={<i>: {lower: 0, upper: 9}}"]
+    report = train(
+        "tabular", "data.path=t.csv", "data.target=y", "data.holdout=0", "training.epochs=1", *declared
+    )
     assert (report["privacy"]["purposes"], report["privacy"]["units"], report["metrics"]) == (
         ["Training"],
         60,
