@@ -25,7 +25,7 @@ from accountants.statement import Statement, round_up
 from accountants.storage import Charge, Record, Terms
 
 _DEEPEST = 50
-_MIXED_UNITS = "Each charge that was not given ids read at most one row, or one value, of each person."
+MIXED_UNITS = "Each charge that was not given ids read at most one row, or one value, of each person."
 _ROUNDING = 1e-15  # So that three charges of 0.1 fit a budget of 0.3.
 
 
@@ -177,7 +177,7 @@ class Ledger:
             adaptive=self.arithmetic == "adaptive",
             responses=any(isinstance(part, RandomizedResponse) for part in walk(Composed(charges))),
             people=True in by_person,
-            notes=(_MIXED_UNITS,) if len(by_person) > 1 else (),
+            notes=(MIXED_UNITS,) if len(by_person) > 1 else (),
         )
 
     def check(self, event: Event) -> None:

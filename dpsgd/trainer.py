@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from tqdm.auto import tqdm
 
 from accountants import Ledger, SecureRandom, Statement, checks
-from accountants.ledger import Reservation
+from accountants.ledger import MIXED_UNITS, Reservation
 from accountants.statement import round_up
 from dpsgd.batches import Batch
 from dpsgd.clipping.doubts import Doubts
@@ -230,7 +230,8 @@ class Trainer:
                 else statement
             )
         note = f"A step used at most {self._people.most_rows} of a person's rows, and clipped them together."
-        return replace(statement, people=True, notes=(*statement.notes, note))
+        unreserved = (MIXED_UNITS,) if statement.charges and not statement.people else ()
+        return replace(statement, people=True, notes=(*statement.notes, *unreserved, note))
 
     def _start_stream(self, position: int) -> None:
         """Runs that share a ledger must not share noise or samples, even if they share a seed."""

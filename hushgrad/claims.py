@@ -43,7 +43,7 @@ def of_training(run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | No
     statement = replace(
         statement,
         units=run.kind.declared_units,
-        notes=statement.notes + (_SPLIT,) * bool(held_out) + ((run.earlier.note,) if run.earlier else ()),
+        notes=statement.notes + (_SPLIT,) * bool(held_out) + (run.earlier.notes if run.earlier else ()),
         not_covered=not_covered(config.data.name, public_test=not held_out),
     )
     own, worst = statement.epsilon, [plan.event(), *([held_out] if held_out else [])]

@@ -13,7 +13,7 @@ from hushgrad.survey import Question, Survey
 
 QUESTIONS = (Question.CLASSES, Question.SPELLING)
 OTHER = "(other)"
-UNKNOWN = -1
+UNKNOWN, MISSING = -1, -2  # In place of a class. Neither is trained on, and only the first is tested.
 LONGEST_NAME = 200  # Of a class or a category that is learnt. Longer cells are prose.
 
 
@@ -30,6 +30,8 @@ class Classes:
         return np.array([found[label] for label in labels], np.int64)
 
     def _find(self, key: str) -> int:
+        if key not in self._index and is_missing(key):  # NA is a label if it was declared as one.
+            return MISSING
         # Some test files end each label with a full stop.
         return next(
             (self._index[each] for each in (key, key.rstrip("."), OTHER) if each in self._index), UNKNOWN
@@ -38,7 +40,7 @@ class Classes:
     def check(self, indices: NDArray[np.int64], where: object, fate: str) -> None:
         """Say how many labels are none of the classes. This is for the terminal, and is not noised."""
         unknown = int((indices == UNKNOWN).sum())
-        if unknown == len(indices):
+        if not (indices >= 0).any():
             raise UserError(
                 f"no label in {where} is among the classes {listed(self.names, 10)}; check data.target, and "
                 "list the right ones in data.classes"
@@ -49,12 +51,6 @@ class Classes:
                 f"{fate}; list every class in data.classes",
                 stacklevel=1,
             )
-
-
-def are_labelled(labels: Sequence[str], declared: Sequence[str] | None) -> list[bool]:
-    """A row with no label is no part of the data set. NA is a label if it was declared as one."""
-    keys = set(map(key_of, declared or ()))
-    return [not is_missing(label) or key_of(label) in keys for label in labels]
 
 
 def count_names(cells: Iterable[str] | Mapping[str, int]) -> Counter[str]:

@@ -1,5 +1,6 @@
 """The command line. torch is imported only once the arguments have passed, so mistakes are quick."""
 
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -232,6 +233,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may not have every letter of a class's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -21,7 +21,15 @@ DEFAULT_PRESET, DEFAULT_PATE_PRESET = "digits", "pate-digits"
 
 _MAX_BYTES = 1 << 18
 _MAX_VALUES = 100_000  # In one list or mapping, which YAML's aliases could make enormous.
-_PREDICT_KEYS = ("data.text", "data.header", "data.delimiter", "data.decimal", "data.pixel_max", "model.name")
+_PREDICT_KEYS = (
+    "data.text",
+    "data.header",
+    "data.delimiter",
+    "data.quoting",
+    "data.decimal",
+    "data.pixel_max",
+    "model.name",
+)
 _NULLS = ("", "~", "null", "none")
 
 

@@ -1,7 +1,8 @@
 """``--dry-run``: the plan and its time. No ledger is charged and no file is written.
 
 Privacy:
-    The model is timed on real rows and thrown away. Only the time is shown, and timing is not covered.
+    The model is timed on real rows and thrown away. Only the time is shown, with any warnings, which are
+    exact here. Neither is covered.
 """
 
 import time
@@ -18,7 +19,6 @@ from dpsgd.datasets import Reader
 from dpsgd.noise import noised_mean_
 from dpsgd.people import People
 from hushgrad import baseline
-from hushgrad.evaluation import score_rows
 from hushgrad.run import Run
 from hushgrad.schema import Config
 from hushgrad.survey import Survey
@@ -35,7 +35,7 @@ def show_plan(config: Config) -> None:
     task = run.task(Survey(run.plan.terms))
     seconds = time.perf_counter() - began + run.kind.skipped_seconds
     with run.running("a trial of the model"):
-        seconds += run.plan.steps * _step_seconds(run, task) + _scoring_seconds(task)
+        seconds += run.plan.steps * _step_seconds(run, task) + _scoring_seconds(run, task)
     lines = run.plan.lines(run.kind)
     if run.earlier and run.earlier.cost:
         lines["Warm start"] = (
@@ -117,9 +117,9 @@ def _stepper(run: Run, task: Task) -> Callable[[int], None]:
     return private if config.privacy.enabled else plain
 
 
-def _scoring_seconds(task: Task) -> float:
+def _scoring_seconds(run: Run, task: Task) -> float:
     if task.test is None or task.small or not (count := len(task.test.dataset)):
         return 0.0
     began, rows = time.perf_counter(), range(min(count, _SCORED_ROWS))
-    score_rows(task.model, task.scoring, torch.utils.data.Subset(task.test.dataset, rows))
+    run.scores(task, torch.utils.data.Subset(task.test.dataset, rows))
     return (time.perf_counter() - began) * count / len(rows) * (1 + task.scoring.before)

@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from accountants import Ledger, SecureRandom, mechanisms
+from accountants.global_rngs import seeded_python_rngs
+from dpsgd.clipping.forward import Forward, Problem
+from dpsgd.clipping.guard import Guard
+from dpsgd.global_rngs import secret_torch_rngs
 from hushgrad.batching import batches, device_of
 
 Floats = NDArray[np.float64]
@@ -45,12 +49,30 @@ def by_accuracy(forward: Callable[[nn.Module, Any], tuple[Tensor, Tensor]], batc
 
 
 @torch.no_grad()
-def score_rows(model: nn.Module, scoring: Scoring, dataset: Any) -> Floats:
-    modes = [(module, module.training) for module in model.modules()]
+def score_rows(
+    model: nn.Module, scoring: Scoring, dataset: Any, *, guarded: bool = False, seed: int | None = None
+) -> Floats:
+    """``guarded`` is for the user's own code.
+
+    Privacy:
+        As in training, a row must not reach another's score. So the global generators are seeded in secret,
+        and a model that stores what it is shown is refused.
+    """
+    modes, device = [(module, module.training) for module in model.modules()], device_of(model)
+    values, rng = np.zeros((len(dataset), len(scoring.measures))), SecureRandom(seed=seed, stream="scoring")
     model.eval()
-    values = np.zeros((len(dataset), len(scoring.measures)))
-    for positions, batch in batches(dataset, scoring.batch_size, device_of(model)):
-        values[positions] = scoring.score(model, batch).float().cpu().numpy()
+    with secret_torch_rngs(rng, [device]), seeded_python_rngs(rng.secret(64)):
+        guard = Guard(model, scoring.score, {}) if guarded else None
+        for positions, batch in batches(dataset, scoring.batch_size, device):
+            if guard is None:
+                scores = scoring.score(model, batch)
+            else:
+                with Forward(Problem(model, scoring.score, {}, guard, b"", set())):
+                    scores = scoring.score(model, batch)
+                guard.after_forward()
+            values[positions] = scores.float().cpu().numpy()
+        if guard is not None:
+            guard.finish()
     for module, mode in modes:
         module.training = mode
     failures = [m.most if m.failure is None else m.failure for m in scoring.measures]

@@ -36,7 +36,10 @@ _SOURCES = {
     "supplied": "Measured exactly on test data that was supplied, and is treated as public.",
     "held-out": "Measured on a random part of the data, which was held out from training.",
 }
-_NOISED = " Noise protects those people too, and 19 times in 20 it leaves the exact figure within the range shown. Chance in who was held out comes on top."
+_NOISED = (
+    " Each unit's influence is limited, and noise protects those people too. The range shows how far the "
+    "noise moves the figure, 19 times in 20. Chance in who was held out comes on top."
+)
 _MEANING = (
     "Whatever can be worked out from this release would have come out almost the same without any one "
     "{unit}. "

@@ -52,7 +52,7 @@ PUBLIC_KEYS = (
     "training.loss",
 )
 _LIBRARIES = {"images": ("pillow",), "text": ("transformers",), "language-model": ("transformers",)}
-_FILES = "The file's encoding, its delimiter and its header, including the names of the columns."
+_FILES = "The file's encoding, its delimiter, where its rows end, and its header with the columns' names."
 _OWN_FILES = {"tabular": _FILES, "text": _FILES, "language-model": _FILES}
 
 

@@ -12,6 +12,7 @@ import dpsgd
 from hushgrad import warm_start
 from hushgrad.budget import Plan
 from hushgrad.errors import UserError
+from hushgrad.evaluation import Floats, score_rows
 from hushgrad.imports import users_code
 from hushgrad.kinds import kind_of
 from hushgrad.models import choose_device, secret_initialisation, users_loss
@@ -64,6 +65,10 @@ class Run:
         return torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min(1.0, (1 - step / steps) / cooldown)
         )
+
+    def scores(self, task: Task, dataset: Any) -> Floats:
+        guarded = self.has_users_code and self.config.privacy.enabled
+        return score_rows(task.model, task.scoring, dataset, guarded=guarded, seed=self.config.seed)
 
     @contextmanager
     def running(self, what: str) -> Iterator[None]:

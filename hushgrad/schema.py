@@ -46,6 +46,7 @@ class Source:
     ignore: tuple[str, ...] = _key(parsers.names(0), (), _TABLES, nested=True)
     header: tuple[str, ...] | None = _key(parsers.names(1), None, _RECORDS, nested=True)
     delimiter: str | None = _key(parsers.delimiter, None, _RECORDS)
+    quoting: str = _key(choice("auto", "standard", "off"), "auto", _RECORDS)
     decimal: str | None = _key(choice("point", "comma"), None, _TABLES)
 
 

@@ -80,8 +80,8 @@ class Terms:
 class Survey:
     """Answers each planned question once, about one row of each unit.
 
-    With no ledger it adds no noise. That is for a baseline, for public rows, and for a dry run, which shows
-    none of the answers.
+    With no ledger it adds no noise. That is for a baseline, for public rows, and for a dry run, which
+    releases nothing.
 
     Privacy:
         Every answer is charged first. What is counted may depend on earlier answers; the noise multiplier

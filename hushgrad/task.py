@@ -16,7 +16,7 @@ from torch.utils.data import Subset
 from tqdm.auto import tqdm
 
 from dpsgd.clipping.forward import LossFn
-from hushgrad.classes import Classes, learn_classes
+from hushgrad.classes import MISSING, Classes, learn_classes
 from hushgrad.evaluation import Scoring
 from hushgrad.release import Release
 from hushgrad.schema import Config, Data
@@ -118,6 +118,10 @@ class Kind(ABC):
 
         train, source = rows(dataset, ~self.units.held & usable), dataset if held is None else held
         return train, rows(source, self.units.held & tested) if self.units.holdout else None
+
+
+def labelled(dataset: Any, labels: NDArray[np.int64]) -> Rows:
+    return Rows(subset(dataset, labels != MISSING))
 
 
 def subset(dataset: Any, mask: NDArray[np.bool_]) -> Subset[Any]:

@@ -1,6 +1,5 @@
 """``hushgrad train``: from a config to a released model."""
 
-import copy
 import math
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch.utils.data import Subset
 import dpsgd
 from accountants import Gaussian, Ledger, SecureRandom, calibrate
 from hushgrad import baseline, claims
-from hushgrad.evaluation import Floats, exact_metrics, noised_metrics, score_rows
+from hushgrad.evaluation import Floats, exact_metrics, noised_metrics
 from hushgrad.output import staged
 from hushgrad.release import write_about
 from hushgrad.report import assemble, write_report
@@ -49,7 +48,7 @@ def train(config: Config, out: Path, *, overwrite: bool = False) -> None:
                 flush=True,
             )
             trainer.fit() if trainer else baseline.fit(run, task)
-            task.save(release)  # Before scoring, in which a model could store what it is shown.
+            task.save(release)  # First, so that what is scored is what is released.
             result = _evaluate(run, task, ledger, before)
         about = task.about and {"data": config.data.name, **task.about}
         if about:
@@ -94,23 +93,23 @@ def _scores_before(run: Run, task: Task) -> Floats | None:
     """Also a rehearsal, so that the user's code fails before the budget is spent, and not after."""
     if task.test is None or not (task.scoring.before or run.has_users_code):
         return None
-    dataset = task.test.dataset
     if task.scoring.before:
-        return score_rows(task.model, task.scoring, dataset)
-    # On a copy, since no guard watches what a model stores here.
-    score_rows(copy.deepcopy(task.model), task.scoring, Subset(dataset, range(min(len(dataset), 8))))
+        return run.scores(task, task.test.dataset)
+    run.scores(task, Subset(task.test.dataset, range(min(len(task.test.dataset), 8))))
     return None
 
 
 def _evaluate(run: Run, task: Task, ledger: Ledger | None, before: Floats | None) -> _Result:
-    """Privacy:
-    A held-out unit reaches only these metrics, and a training unit reaches them only through the model. So
-    they get a budget of their own, no larger than what training spent (parallel composition).
+    """The metrics to publish, and the exact ones to keep.
+
+    Privacy:
+        A held-out unit reaches only these metrics, and a training unit reaches them only through the model.
+        So they get a budget of their own, no larger than what training spent (parallel composition).
     """
     result = _Result({}, {"data": None, "noised": False}, {})
     if task.test is not None:
         measures = [m._replace(name=f"test_{m.name}") for m in task.scoring.measures]
-        values = score_rows(task.model, task.scoring, task.test.dataset)
+        values = run.scores(task, task.test.dataset)
         if before is not None:
             measures += [m._replace(name=f"{m.name}_before") for m in measures]
             values = np.concatenate([values, before], axis=1)
@@ -131,9 +130,7 @@ def _evaluate(run: Run, task: Task, ledger: Ledger | None, before: Floats | None
             result = _Result(
                 metrics, {"data": source, "noised": True, "ranges": ranges}, exact, Gaussian(noise)
             )
-    if task.small:  # Last, so that no training row can leave a trace in what is released.
-        trained = exact_metrics(
-            task.scoring.measures, score_rows(task.model, task.scoring, task.train.dataset)
-        )
+    if task.small and not run.has_users_code:
+        trained = exact_metrics(task.scoring.measures, run.scores(task, task.train.dataset))
         result.private.update({f"train_{name}": value for name, value in trained.items()})
     return result

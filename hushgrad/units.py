@@ -1,6 +1,7 @@
 """The units of privacy in a data set, and which of them are held out."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from accountants import SecureRandom
 from hushgrad.errors import UserError
-from hushgrad.files.cells import is_missing, key_of
+from hushgrad.files.cells import is_missing, spelling_of
 
 _DIGEST = 16  # Bytes.
 
@@ -66,4 +67,5 @@ class Units:
 def person_name(cell: str, where: str) -> bytes:
     if is_missing(cell):
         raise UserError(f"{where}: the id that data.unit names is missing; fill it in, or remove the row")
-    return key_of(cell).encode()
+    # A spreadsheet writes whole numbers as 7.0 once their column has a gap.
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", spelling_of(cell).replace(" ", "").lower()).encode()

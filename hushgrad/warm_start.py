@@ -6,32 +6,29 @@ from dataclasses import dataclass, replace
 
 from accountants import EpsilonDelta
 from hushgrad.errors import UserError
+from hushgrad.files.cells import key_of
 from hushgrad.parsers import is_import_path
 from hushgrad.release import Release
 from hushgrad.schema import BUILT_IN, Config
 
 _FIELD = "model.warm_start"
+_STARTED, _THEN = "Training started from an earlier release", "From an earlier release: "
 _OTHER = "if it was trained on other people's data, set model.warm_start_data=other"
 
 
 @dataclass(frozen=True)
 class Earlier:
-    """Privacy:
-    Its epsilon and delta are added to this run's. Tighter composition would need this run's settings to have
-    been fixed before that release was seen.
+    """The release that training starts from.
+
+    Privacy:
+        Its epsilon and delta are added to this run's. Tighter composition would need this run's settings to
+        have been fixed before that release was seen.
     """
 
     release: Release
     cost: EpsilonDelta | None  # None if its data were other people's.
     seeded: bool
-
-    @property
-    def note(self) -> str:
-        if self.cost is None:
-            return "Training started from an earlier release, declared to be of other people's data."
-        return (
-            "Training started from an earlier release on the same data, whose epsilon and delta are included."
-        )
+    notes: tuple[str, ...]
 
 
 def begin(config: Config) -> tuple[Config, Earlier | None]:
@@ -63,14 +60,24 @@ def begin(config: Config) -> tuple[Config, Earlier | None]:
 
 
 def _earlier(config: Config, release: Release) -> Earlier:
-    privacy, folder = release.json("report.json")["privacy"], config.model.warm_start
+    report, folder = release.json("report.json"), config.model.warm_start
+    privacy = report["privacy"]
     if config.model.warm_start_data == "other" or not config.privacy.enabled:
-        return Earlier(release, None, seeded=False)
+        return Earlier(release, None, False, (f"{_STARTED}, declared to be of other people's data.",))
     if privacy["epsilon"] is None or privacy["epsilon"] == math.inf:
         raise UserError(f"{_FIELD} is {folder}, which was trained with no privacy; {_OTHER}")
-    if privacy["unit"] != (unit := "row" if config.data.unit is None else "person"):
+    theirs, ours = (unit and key_of(unit) for unit in (report["settings"].get("data.unit"), config.data.unit))
+    if theirs != ours:
+        then, now = (f"each {unit!r:.80}" if unit else "a row" for unit in (theirs, ours))
         raise UserError(
-            f"{_FIELD} is {folder}, which protects a {privacy['unit']}, and this run a {unit}; set data.unit "
-            f"as it was then, or, {_OTHER}"
+            f"{_FIELD} is {folder}, which protects {then}, and this run {now}; set data.unit as it was then, "
+            f"or, {_OTHER}"
         )
-    return Earlier(release, EpsilonDelta(privacy["epsilon"], privacy["delta"]), bool(privacy["seeded"]))
+    counts = (text.removeprefix(_THEN) for text in privacy["assumptions"] if "is treated as public" in text)
+    notes = (
+        f"{_STARTED} on the same data, whose epsilon and delta are included.",
+        *dict.fromkeys(_THEN + text for text in counts),
+    )
+    return Earlier(
+        release, EpsilonDelta(privacy["epsilon"], privacy["delta"]), bool(privacy["seeded"]), notes
+    )

@@ -24,6 +24,13 @@ _GROUPED = {
 }
 _PADDED = re.compile(r"([-+]?\d+)[.,](\d*?)0*")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_OTHER_DATES = {
+    r"\d{4}/\d\d?/\d\d?": "%Y/%m/%d",
+    r"\d\d?\.\d\d?\.\d{4}": "%d.%m.%Y",
+    r"\d\d? \w{3} \d{4}": "%d %b %Y",
+    r"\d\d?-\w{3}-\d{4}": "%d-%b-%Y",
+}
+_ACCOUNTANTS_MINUS = re.compile(r"^(?:\(([\d., ]+)\)|([\d., ]+)-)$")
 _LONGEST_NUMBER = 64
 
 
@@ -44,7 +51,7 @@ def is_missing(text: str) -> bool:
 
 
 def number_of(text: str, thousands: str) -> float:
-    """NaN if missing, and ``TEXT`` if not a number. An ISO date is its days since 1970.
+    """NaN if missing, and ``TEXT`` if not a number. A date with one reading is its days since 1970.
 
     ``thousands`` settles 1,234 and 1.234: it is the mark, if any, that separates thousands in those.
 
@@ -60,7 +67,8 @@ def number_of(text: str, thousands: str) -> float:
 def _short_number(text: str, thousands: str) -> float:
     if is_missing(text) or text.strip() in _NO_NUMBER:
         return math.nan
-    text = spelling_of(text.translate(_ORNAMENTS)).replace("- ", "-")
+    text = spelling_of(unicodedata.normalize("NFKC", text).translate(_ORNAMENTS)).replace("- ", "-")
+    text = _ACCOUNTANTS_MINUS.sub(r"-\1\2", text)
     if _SPACED.fullmatch(text):
         text = re.sub(r"[^-\d.,]", "", text)
     else:
@@ -69,10 +77,16 @@ def _short_number(text: str, thousands: str) -> float:
                 text = text.replace(mark, "")
                 break
     try:
-        if _DATE.match(text):
-            moment = datetime.fromisoformat(text)
+        if moment := _date(text):
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86400
         value = float(text.replace(",", "."))
     except (ValueError, OverflowError):
         return TEXT
     return value if math.isfinite(value) else math.nan
+
+
+def _date(text: str) -> datetime | None:
+    if _DATE.match(text):
+        return datetime.fromisoformat(text)
+    forms = _OTHER_DATES.items() if text[-1:].isdigit() and 8 <= len(text) <= 11 else ()
+    return next((datetime.strptime(text, form) for shape, form in forms if re.fullmatch(shape, text)), None)

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from hushgrad.errors import UserError
 
 MAX_LINE = 1 << 24  # Characters.
 
+_START = 1 << 20  # Bytes, in which to find how the first line ends.
 _OR_WINDOWS = "hushgrad-windows-1252"
 
 
@@ -40,15 +42,17 @@ def lines_of(path: Path) -> Iterator[str]:
     """Each ends in a line feed, if in anything."""
     try:
         with open_plain(path) as raw:
-            codec = codec_of(raw.read(2))
+            codec = codec_of(start := raw.read(_START))
             raw.seek(0)
-            file, number = io.TextIOWrapper(raw, *codec), 0
+            # Where lines end in a line feed, a carriage return is text: some writers do not quote it.
+            first = re.search(r"\r*\n|\r", start.decode(*codec))
+            file, number = io.TextIOWrapper(raw, *codec, None if first and first[0] == "\r" else "\n"), 0
             while line := file.readline(MAX_LINE + 1):
                 number += 1
                 if "\0" in line:
                     raise UserError(f"{path}, line {number}: this is not plain text; save it as CSV in UTF-8")
                 if len(line) > MAX_LINE:
                     raise UserError(f"{path}, line {number}: over {MAX_LINE} characters; split or shorten it")
-                yield line
+                yield line.rstrip("\r\n").replace("\r", " ") + "\n" if "\r" in line else line
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise UserError(f"{path} is truncated or damaged; copy it again") from None

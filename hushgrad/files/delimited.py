@@ -1,17 +1,17 @@
-"""CSV and TSV: finding the delimiter and the header, and splitting lines into cells."""
+"""CSV and TSV: finding the delimiter and the header."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from hushgrad.errors import UserError
 from hushgrad.files.cells import key_of
-from hushgrad.files.decoding import MAX_LINE, lines_of
+from hushgrad.files.decoding import lines_of
 
 MAX_COLUMNS = 10_000
 
@@ -19,8 +19,6 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS = 200, 1 << 20
 _FULL = 0.6  # A row with a smaller share of the usual cells is a title.
 _MOST_TITLES = 5  # That are as full as a header.
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
-
-csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
 
 class Layout(NamedTuple):
@@ -76,15 +74,25 @@ def _try(
     usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
     full = [i for i, count in enumerate(filled) if count >= _FULL * usual][: _MOST_TITLES + 1]
     keys = set(map(key_of, wanted))
-    # Past the first, a row with a number in it is far more likely to be data than a header.
-    named = {
-        i: len(keys & set(map(key_of, rows[i][1]))) for i in full if i == full[0] or not _numbers(rows[i][1])
-    }
-    best = max(named, key=lambda i: (named[i], bool(named[i]) and filled[i], -i))
+    named = {i: len(keys & set(map(key_of, rows[i][1]))) for i in full if _may_be_header(rows, full, i, keys)}
+    best = max(named, key=lambda i: (named[i], -i))
     (skip, cells), body = rows[best], [cells for _, cells in rows[best + 1 :]]
     fits = sum(len(row) == len(cells) for row in body) / max(len(body), 1)
     score = named[best], bool(named[best]) or len(cells) > 1, fits, len(cells)
     return score, Layout(delimiter, cells, skip), body
+
+
+def _may_be_header(rows: list[tuple[int, list[str]]], full: list[int], i: int, wanted: set[str]) -> bool:
+    """A header is published, so a row below one that could be the header is never taken for it."""
+    cells = rows[i][1]
+    if i == full[0] or set(map(key_of, cells)) <= wanted:
+        return True
+
+    def is_title(above: int) -> bool:
+        line, title = rows[above]
+        return len(title) != len(cells) or not title[-1].strip() or rows[above + 1][0] > line + 1
+
+    return not _numbers(cells) and all(is_title(above) for above in full if above < i)
 
 
 def _numbers(cells: Sequence[str]) -> set[int]:
@@ -101,58 +109,3 @@ def _is_data(header: list[str], body: list[list[str]], wanted: Sequence[str]) ->
         i for row in rows for i, key in enumerate(keys[: len(row)]) if key and row[i] == key
     }
     return len(alike) > 1 and any(keys[i] in set(map(key_of, wanted[:1])) for i in alike)
-
-
-def split_rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line and its cells."""
-    delimiter, width = layout.delimiter, len(layout.header)
-    lines = _with_next(islice(enumerate(lines_of(path), 1), layout.skip, None))
-    for number, line, following in lines:
-        if '"' not in line:
-            yield number, line.rstrip("\n").split(delimiter)
-            continue
-        cells = _strictly([line], delimiter)
-        if delimiter == "\t" and (cells is None or len(cells) != width):
-            # Many programs write TSV with no quoting, so that a quotation mark is just text.
-            rows = [line] if following is None else [line, following]
-            if all(each.count("\t") == width - 1 > 0 for each in rows):
-                cells = line.rstrip("\n").split("\t")
-        if cells is None:
-            cells = _over_lines(line, (each for _, each, _ in lines), delimiter)
-        if cells is None:
-            raise UserError(
-                f"{path}, line {number}: a quotation mark opens a cell and is not closed where it ends; put "
-                "the whole cell in quotes, and double those inside it"
-            )
-        yield number, cells
-
-
-def _with_next(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, str | None]]:
-    current = next(lines, None)
-    while current is not None:
-        following = next(lines, None)
-        yield *current, following and following[1]
-        current = following
-
-
-def _strictly(lines: Iterable[str], delimiter: str) -> list[str] | None:
-    try:
-        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
-        return None
-
-
-def _over_lines(first: str, rest: Iterator[str], delimiter: str) -> list[str] | None:
-    """Lenient within a line and strict across lines, so that a stray quote cannot swallow other rows."""
-    taken = [first]
-
-    def recorded() -> Iterator[str]:
-        for line in rest:
-            taken.append(line)
-            yield line
-
-    try:
-        cells = next(csv.reader(chain([first], recorded()), delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return None
-    return cells if len(taken) == 1 else _strictly(taken, delimiter)

@@ -12,7 +12,8 @@ def train_and_test(data: Source, suffixes: Sequence[str], example: str) -> tuple
     if data.path is None:
         raise UserError(f"data.path is empty; give your data, as in data.path={example}")
     train, test = data.path, data.test_path
-    if found := _inside(train, "train", suffixes):
+    found = _inside(train, "train", suffixes)
+    if found and not (found.is_dir() and _has_other_classes(train)):
         train, test = found, test or _inside(train, "test", suffixes)
     elif train.is_dir() and "" not in suffixes:
         raise UserError(
@@ -31,6 +32,12 @@ def require_apart(field: str, public: Path, private: Path) -> None:
                 f"{field} is {public}, which is {'in ' * (inside and private.is_dir())}the training data, "
                 "but is treated as public; remove it, or give other people's data"
             )
+
+
+def _has_other_classes(folder: Path) -> bool:
+    """``train`` is then a class too."""
+    names = {child.name.lower() for child in folder.iterdir() if child.is_dir() and child.name[0] not in "._"}
+    return not names <= {"train", "test", "val", "valid", "validation", "dev"}
 
 
 def _inside(folder: Path, stem: str, suffixes: Sequence[str]) -> Path | None:

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 from hushgrad.errors import UserError, listed
 from hushgrad.files.cells import key_of, spelling_of
 from hushgrad.files.decoding import lines_of
-from hushgrad.files.delimited import MAX_COLUMNS, find_layout, split_rows
+from hushgrad.files.delimited import MAX_COLUMNS, find_layout
+from hushgrad.files.quoting import split_rows
 from hushgrad.parsers import delimiter_signs
 from hushgrad.schema import Source
 
@@ -130,13 +131,16 @@ class _Delimited(Records):
         self.delimiter, self.settled = self._layout.delimiter, data.decimal is not None
         usual = "" if self.delimiter == ";" else ","
         self.thousands = {"point": ",", "comma": ".", None: usual}[data.decimal]
-        self._declared, self._warned = data.header is not None, False
+        self._declared, self._quoting, self._warned = data.header is not None, data.quoting, set[str]()
 
     def _rows(self, columns: Sequence[int]) -> Iterator[Row]:
         width, keys = len(self.header), [key_of(name) for name in self.header]
         probe = max(range(width), key=lambda i: len(keys[i]))
-        for line, cells in split_rows(self.path, self._layout):
+        for line, cells in split_rows(self.path, self._layout, self._quoting):
             if not any(map(str.strip, cells)):
+                continue
+            if len(cells) == 1 and width > 2:
+                self._warn_once(line, "a line with no delimiter is taken as a note, and passed over")
                 continue
             if len(cells) != width:
                 cells = self._fitted(line, cells)
@@ -152,12 +156,14 @@ class _Delimited(Records):
                 f"{self.where(line)}: {counts}; put a cell that holds {self.delimiter!r} in double quotes, "
                 "or set data.delimiter"
             )
-        if any(self.header[len(cells) :]) and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"{self.where(line)}: {counts}; in such rows the rest count as missing", stacklevel=1
-            )
+        if any(self.header[len(cells) :]):
+            self._warn_once(line, "the cells that a short row lacks count as missing")
         return cells[:width] + [""] * (width - len(cells))
+
+    def _warn_once(self, line: int, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"{self.where(line)}: {message}", stacklevel=1)
 
 
 class _Lines(Records):

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from tqdm.auto import tqdm
 
 from hushgrad import classes, pretrained
-from hushgrad.classes import UNKNOWN, are_labelled
+from hushgrad.classes import MISSING
 from hushgrad.errors import UserError
 from hushgrad.evaluation import by_accuracy
 from hushgrad.files import pictures
@@ -31,7 +31,7 @@ from hushgrad.release import Release
 from hushgrad.results import write_model
 from hushgrad.schema import NETWORKS, Config
 from hushgrad.survey import Survey
-from hushgrad.task import Kind, Request, Rows, Task
+from hushgrad.task import Kind, Request, Task, labelled
 from hushgrad.units import person_name
 
 _JOB = "ImageClassification"
@@ -96,20 +96,15 @@ class Examples:
 class _Loaded:
     """Every image of a source, decoded once, so that a bad one stops the run before it starts."""
 
-    def __init__(
-        self, source: Iterable[Picture], path: Path, side: int, declared: Sequence[str] | None
-    ) -> None:
+    def __init__(self, source: Iterable[Picture], path: Path, side: int) -> None:
         spool, self.path = Spool(np.uint8, side, side, 3), path
         self.labels: list[str] = []
         self.people: list[tuple[str, str | int]] = []
         for picture in tqdm(source, "Reading images", unit="", delay=5, leave=False):
-            if are_labelled([picture.label], declared)[0]:
-                spool.extend(picture.pixels[None])
-                self.labels.append(picture.label)
-                self.people.append((picture.person, picture.name))
+            spool.extend(picture.pixels[None])
+            self.labels.append(picture.label)
+            self.people.append((picture.person, picture.name))
         self.pixels = spool.finish()
-        if not self.labels:
-            raise UserError(f"{path} has no image with a label; check it")
 
     def row_names(self, by_person: bool) -> Iterator[bytes]:
         if by_person:
@@ -149,7 +144,7 @@ class Images(Kind):
 
         def load(field: str, source: Path, **options: Any) -> _Loaded:
             found = pictures.labelled(field, source, self._look.side, data.pixel_max, **options)
-            return _Loaded(found, source, self._look.side, data.classes)
+            return _Loaded(found, source, self._look.side)
 
         self._train, self._test = load("data.path", path, unit=data.unit), None
         if test_path is not None:
@@ -203,10 +198,10 @@ class Images(Kind):
         augmented = (
             Examples(self._train.pixels, labels, look, config.data.augment) if config.data.augment else plain
         )
-        train, test = self.split(augmented, labels != UNKNOWN, held=plain)
+        train, test = self.split(augmented, labels >= 0, tested=labels != MISSING, held=plain)
         if self._test:
             known.check(labels := known.indices(self._test.labels), self._test.path, "count as wrong")
-            test = Rows(examples(self._test, labels))
+            test = labelled(examples(self._test, labels), labels)
         return Task(
             model=model if head is None else head,
             loss=cross_entropy,

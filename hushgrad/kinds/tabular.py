@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hushgrad.batching import batches
-from hushgrad.classes import UNKNOWN, Classes
+from hushgrad.classes import MISSING, Classes
 from hushgrad.errors import UserError
 from hushgrad.evaluation import Measure, Scoring, by_accuracy
 from hushgrad.files.places import train_and_test
@@ -59,13 +59,11 @@ class Tabular(Kind):
         model = network(schema, config.model.name, config.model.hidden)
         size = evaluation_batch(config.model, _batch_size(schema))
         dataset, target = self._table.encoded(schema), schema.target
-        known = _known(dataset, schema, self._table, "are not trained on")
-        # An unknown class is a wrong answer, but text in place of a number has no error to measure.
-        train, test = self.split(dataset, known, tested=isinstance(target, Classes) or known)
+        usable, tested = _masks(dataset, schema, self._table, "are not trained on")
+        train, test = self.split(dataset, usable, tested=tested)
         if self._test:
             dataset = self._test.encoded(schema)
-            known = _known(dataset, schema, self._test, "count as wrong")
-            test = Rows(dataset if isinstance(target, Classes) else subset(dataset, known))
+            test = Rows(subset(dataset, _masks(dataset, schema, self._test, "count as wrong")[1]))
         return Task(
             model=(self.earlier.load(model) if self.earlier else model).to(device),
             loss=cross_entropy if isinstance(target, Classes) else _squared_error,
@@ -121,11 +119,12 @@ def _batch_size(schema: Schema) -> int:
     return min(_BATCH_VALUES // schema.inputs + 1, 8192)
 
 
-def _known(dataset: Any, schema: Schema, table: Table, fate: str) -> NDArray[np.bool_]:
+def _masks(dataset: Any, schema: Schema, table: Table, fate: str) -> tuple[NDArray[np.bool_], ...]:
+    """The rows that can be trained on, and those that can be tested."""
     targets = dataset.tensors[1].numpy()
     if isinstance(schema.target, Classes):
         schema.target.check(targets, table.records.path, fate)
-        return targets != UNKNOWN
+        return targets >= 0, targets != MISSING
     if not (known := np.isfinite(targets)).any():
         raise UserError(
             f"{schema.target.name!r} holds no numbers in {table.records.path}; check data.target and "
@@ -133,10 +132,11 @@ def _known(dataset: Any, schema: Schema, table: Table, fate: str) -> NDArray[np.
         )
     if not known.all():
         warnings.warn(
-            f"{int((~known).sum())} rows of {table.records.path} have text for a target, and are left out",
+            f"{int((~known).sum())} rows of {table.records.path} have no number for a target, and are left "
+            "out",
             stacklevel=1,
         )
-    return known
+    return known, known
 
 
 def _squared_error(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from hushgrad import classes, pretrained
 from hushgrad.batching import batches
-from hushgrad.classes import UNKNOWN, are_labelled
+from hushgrad.classes import MISSING
 from hushgrad.errors import UserError
 from hushgrad.evaluation import Measure, Scoring, by_accuracy
 from hushgrad.files.cells import key_of
@@ -27,7 +28,7 @@ from hushgrad.pretrained import Pretrained
 from hushgrad.release import Release
 from hushgrad.schema import NETWORKS, Config, Source
 from hushgrad.survey import Survey
-from hushgrad.task import Kind, Request, Rows, Task
+from hushgrad.task import Kind, Request, Rows, Task, labelled, subset
 from hushgrad.units import person_name
 
 _BATCH_TOKENS = 2048
@@ -35,30 +36,27 @@ _WORST_LOSS = 12.0  # Nats a token, on a held-out split. Guessing among 160,000 
 
 
 class _Texts:
-    """A file's texts. A row with none, or with no label where one is needed, is no part of the data set."""
-
     def __init__(self, field: str, path: Path, data: Source, text: str, *, labelled: bool) -> None:
         fields = {"data.target": data.target or "label"} if labelled else {}
         fields |= {"data.text": text} | (
             {"data.unit": data.unit} if data.unit and field == "data.path" else {}
         )
-        self.path, self._classes = path, data.classes
+        self.path = path
         self._records = open_records(field, path, data, list(fields.values()), text=True)
         self._columns = {key: self._records.column(key, name) for key, name in fields.items()}
         if len(set(self._columns.values())) < len(fields):
             raise UserError(f"two of {', '.join(fields)} name the same column; give each its own")
 
-    def chunks(self, *, every_row: bool = False) -> Iterator[dict[str, list[Any]]]:
-        found = False
+    def chunks(self) -> Iterator[dict[str, Sequence[Any]]]:
         for lines, cells in self._records.chunks(list(self._columns.values())):
-            chunk: dict[str, Sequence[Any]] = dict(zip(self._columns, cells, strict=True), lines=lines)
-            keep = [every_row or bool(text.strip()) for text in chunk["data.text"]]
-            if "data.target" in chunk:
-                keep = list(map(min, keep, are_labelled(chunk["data.target"], self._classes)))
-            found |= any(keep)
-            yield {key: list(itertools.compress(column, keep)) for key, column in chunk.items()}
-        if not found:
-            raise UserError(f"{self.path} has no row with {' and '.join(self._columns)}; check those keys")
+            yield dict(zip(self._columns, cells, strict=True), lines=lines)
+
+    def written(self) -> NDArray[np.bool_]:
+        """Which rows have a text. The others are units all the same, since their number is published."""
+        mask = np.array([bool(text.strip()) for chunk in self.chunks() for text in chunk["data.text"]], bool)
+        if not mask.any():
+            raise UserError(f"{self.path} has no row with a text; check data.text")
+        return mask
 
     def column(self, key: str) -> list[str]:
         return [cell for chunk in self.chunks() for cell in chunk[key]]
@@ -91,6 +89,10 @@ class _Text(Kind):
         self.train = _Texts("data.path", path, data, data.text, labelled=self.labelled)
         self.test = test_path and _Texts("data.test_path", test_path, data, data.text, labelled=self.labelled)
         self.count_units(self.train.row_names(), tested=self.test is not None)
+        self.written, self.test_written = (
+            self.train.written(),
+            self.test.written() if self.test else np.zeros(0, bool),
+        )
         self.source = Pretrained(earlier.folder) if earlier else Pretrained.named(name)
         self.tokenizer, self.model = self.source.tokenizer(), self.source.model(self.job)
         if len(self.tokenizer) > self.model.get_input_embeddings().weight.shape[0]:
@@ -142,12 +144,16 @@ class Classifier(_Text):
         known.check(labels := known.indices(names), self.train.path, "are not trained on")
         self.model = self.source.model(self.job, known.names)
         self.model.config.pad_token_id = padding_id(self.tokenizer)  # A decoder finds the last token by it.
-        train, test = self.split(Examples(self.tokens, labels, self.people), labels != UNKNOWN)
+        labels[~self.written] = MISSING
+        train, test = self.split(
+            Examples(self.tokens, labels, self.people), labels >= 0, tested=labels != MISSING
+        )
         if self.test and self.test_tokens:
             known.check(
                 labels := known.indices(self.test.column("data.target")), self.test.path, "count as wrong"
             )
-            test = Rows(Examples(self.test_tokens, labels))
+            labels[~self.test_written] = MISSING
+            test = labelled(Examples(self.test_tokens, labels), labels)
         scoring = by_accuracy(_scores_and_labels, _BATCH_TOKENS // self.most + 1)
         return self.finished(
             device, {"classes": list(known.names)}, loss=_class_loss, scoring=scoring, train=train, test=test
@@ -193,8 +199,11 @@ class LanguageModel(_Text):
 
     def task(self, survey: Survey, device: torch.device) -> Task:
         examples = Examples(self.tokens, None, self.people, windows=True)
-        train, test = self.split(examples, held=Examples(self.tokens, None))
-        test = Rows(Examples(self.test_tokens, None)) if self.test_tokens else test
+        train, test = self.split(
+            examples, self.written, tested=self.written, held=Examples(self.tokens, None)
+        )
+        if self.test_tokens:
+            test = Rows(subset(Examples(self.test_tokens, None), self.test_written))
         measures = [Measure("perplexity", _WORST_LOSS, lambda mean: math.exp(min(mean, 700)))]
         scoring = Scoring(
             measures, lambda m, b: _token_loss(m, b)[:, None], _BATCH_TOKENS // self.most + 1, before=True
@@ -241,7 +250,7 @@ def _inputs(release: Release, request: Request) -> Iterator[Sequence[str]]:
         request.data,
         release.about.get("header"),
     )
-    return (chunk["data.text"] for chunk in texts.chunks(every_row=True))
+    return (chunk["data.text"] for chunk in texts.chunks())
 
 
 def _logits(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A table's labelled rows, read as often as needed, a chunk at a time."""
+"""A table's rows, read as often as needed, a chunk at a time."""
 
 from collections.abc import Iterator, Sequence
 from itertools import compress
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
-from hushgrad.classes import Classes, are_labelled
+from hushgrad.classes import Classes
 from hushgrad.errors import UserError
 from hushgrad.files.cells import TEXT, key_of
 from hushgrad.files.numbers import Marks, numbers_of
@@ -38,7 +38,6 @@ class Table:
             raise UserError("data.target is empty; name the column to predict, as in data.target=income")
         wanted = [*([data.target] if labelled and data.target else []), *(names or ())]
         self.records = records = open_records(field, path, data, wanted)
-        self._classes = data.classes
         self.target = records.column("data.target", data.target) if labelled and data.target else None
         self._unit = records.column("data.unit", data.unit) if data.unit and field == "data.path" else None
         self.names = list(_inputs(records, data) if names is None else names)
@@ -52,11 +51,7 @@ class Table:
 
     def _chunks(self, columns: list[int]) -> Iterator[tuple[list[int], Cells]]:
         for lines, cells in self.records.chunks(columns + ([] if self.target is None else [self.target])):
-            keep = [True] if self.target is None else are_labelled(cells[-1], self._classes)
-            if all(keep):
-                yield lines, list(cells)
-            elif any(keep):
-                yield list(compress(lines, keep)), [list(compress(column, keep)) for column in cells]
+            yield lines, list(cells)
 
     def row_names(self) -> Iterator[bytes]:
         """Each row's id, or else its content however it is spelt. This pass finds every fault in the file."""
@@ -71,12 +66,7 @@ class Table:
             else:
                 yield from map(person_name, ids, map(self.records.where, lines))
         if not found:
-            what = (
-                "rows"
-                if self.target is None
-                else f"row with a value for {self.records.header[self.target]!r}"
-            )
-            raise UserError(f"{self.records.path} has no {what}; check the file")
+            raise UserError(f"{self.records.path} has no rows; check the file")
         marks.check()
 
     def check(self) -> None:
@@ -84,7 +74,7 @@ class Table:
             pass
 
     def encoded(self, schema: Schema) -> TensorDataset:
-        """Inputs, and any targets: a class or ``UNKNOWN``, or a standardised number or NaN."""
+        """Inputs, and any targets: what ``Classes.indices`` gives, or a standardised number or NaN."""
         thousands, target = self.records.thousands, schema.target
         inputs = Spool(np.float32, len(schema.columns))
         targets = Spool(np.int64 if isinstance(target, Classes) else np.float32)

@@ -9,7 +9,7 @@ from torch.utils.data import TensorDataset
 
 from accountants import Ledger
 from hushgrad import classes
-from hushgrad.classes import UNKNOWN, Classes, learn_classes
+from hushgrad.classes import MISSING, Classes, learn_classes
 from hushgrad.errors import UserError
 from hushgrad.files.cells import key_of
 from hushgrad.files.places import require_apart, train_and_test
@@ -87,13 +87,14 @@ class Tables:
 
         x, y = self._private.encoded(schema).tensors
         known.check(y.numpy(), self._private.records.path, "are not trained on")
-        usable = y != UNKNOWN
+        usable = y >= 0
         ids = list(compress(self._ids, usable.tolist())) if self._units.people else None
         pool, test = self._pool.encoded(schema).tensors[0][: self.pool_size], TensorDataset(x[:0], y[:0])
         if self._test:
             start = self.pool_size if self._pool is self._test else 0
             test = TensorDataset(*self._test.encoded(schema)[start:])
             known.check(test.tensors[1].numpy(), self._test.records.path, "count as wrong")
+            test = TensorDataset(*test[test.tensors[1] != MISSING])
         private = TensorDataset(_expanded(schema, x, usable), y[usable])
         return schema, Split(
             private, _expanded(schema, pool, torch.ones(len(pool), dtype=torch.bool)), test, ids

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import math
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -64,7 +65,7 @@ VARIANTS = {
     "a padded title": "Patients,,,\nlabel,,,\n,,,\n" + CLEAN,
     "a hint": "sep=;\n" + written(ROWS, ";"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n,,,\n \n"),
-    "a footer": CLEAN + "Exported in May,,,\n",
+    "a footer": CLEAN + "Exported in May\n",
     "a repeated header": written([*ROWS[:9], ROWS[0], *ROWS[9:]]),
     "spaces": CLEAN.replace(",", " , ").replace("São ", "São\xa0"),
     "letter case": CLEAN.upper()[:200] + CLEAN.lower()[200:],
@@ -91,6 +92,7 @@ def digested(path, **keys):
     return units.held.tolist(), x.nan_to_num(99).tolist(), y.tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*taken as a note")
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name):
     assert digested(save(tmp_path, VARIANTS[name])) == digested(save(tmp_path, CLEAN, "clean.csv"))
@@ -110,7 +112,7 @@ def test_parquet_and_a_declared_header_read_as_the_clean_file(tmp_path):
     ("content", "message"),
     [
         ("", "is empty"),
-        ("age,label\n", "no row with a value for 'label'"),
+        ("age,label\n", "has no rows"),
         (CLEAN.replace("label", "labels"), "did you mean 'labels'.*'age', 'weight', 'town', 'labels'"),
         (written(ROWS[1:]), "name them in data.header"),
         (CLEAN.replace("town", "AGE "), "two columns called"),
@@ -149,6 +151,10 @@ def test_a_bad_table_is_refused_with_the_cause(tmp_path, content, message):
         ("1,5E+03", 1500, 1500),
         ("12 %", 12, 12),
         ("1970-01-02T12:00", 1.5, 1.5),
+        ("3.1.1970", 2, 2),
+        ("03 Jan 1970", 2, 2),
+        ("(1.5)", -1.5, -1.5),
+        ("1,5-", -1.5, -1.5),
         ("01/02/2024", TEXT, TEXT),
         ("1.2.3", TEXT, TEXT),
     ],
@@ -167,8 +173,8 @@ def test_a_cell_is_read_the_same_whatever_is_beside_it(cells, thousands):
     np.testing.assert_array_equal(numbers_of([*cells, "tall"], thousands), [*alone, math.inf])
 
 
-def texts(path):
-    records = open_records("data.path", path, Data(name="text"), ["text", "label"], text=True)
+def texts(path, **keys):
+    records = open_records("data.path", path, Data(name="text", **keys), ["text", "label"], text=True)
     columns = [records.column("key", name) for name in ("text", "label")]
     return [list(row) for _, cells in records.chunks(columns) for row in zip(*cells, strict=True)]
 
@@ -180,17 +186,47 @@ def texts(path):
 def test_what_a_csv_writer_quotes_comes_back(tmp_path_factory, cells, text_first):
     rows = [["text", "label"], *([cell, "1"] for cell in cells)]
     content = written([row if text_first else row[::-1] for row in rows])
-    assert texts(save(tmp_path_factory.getbasetemp(), content)) == rows[1:]
+    assert texts(save(tmp_path_factory.getbasetemp(), content), quoting="standard") == rows[1:]
 
 
 def test_a_quotation_mark_in_tsv_swallows_no_other_row(tmp_path):
     rows = [['"never closed', "0"], ["plain", "1"], ['"a" and "b"', "0"], ['6 feet 2"', "1"]]
     content = "text\tlabel\n" + "".join("\t".join(row) + "\n" for row in rows)
     assert texts(save(tmp_path, content, "a.tsv")) == rows
+    assert texts(save(tmp_path, content + '"a"\t1', "a.tsv"), quoting="off") == [*rows, ['"a"', "1"]]
     assert texts(save(tmp_path, 'label\ttext\n1\t"two\n\nparts"\n0\tone\n', "a.tsv")) == [
         ["two\n\nparts", "1"],
         ["one", "0"],
     ]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("between", ["", "0\n", "0,b\n" * 150])
+def test_lines_that_are_one_cell_or_many_rows_are_not_guessed_at(tmp_path, delimiter, between):
+    def file(content):
+        return save(
+            tmp_path, f'label,text\n{content}1,"oh no\n{between}1,6 feet 2"\n'.replace(",", delimiter)
+        )
+
+    with pytest.raises(UserError, match=r"line 2: .*data\.quoting"):
+        texts(file(""))
+    assert len(texts(file(""), quoting="standard")) == 1
+    assert len(texts(file('0,"only quoting, explains this"\n'))) == 2
+    with warnings.catch_warnings(action="ignore"):
+        assert len(texts(file(""), quoting="off")) == 2 + between.count("\n")
+
+
+def test_a_carriage_return_in_a_cell_starts_no_row(tmp_path):
+    assert texts(save(tmp_path, "text,label\na\rb\rc,1\r\nd,0\n")) == [["a b c", "1"], ["d", "0"]]
+
+
+@pytest.mark.parametrize("target", ["income", "wage"])
+def test_a_row_is_never_taken_for_the_header(tmp_path, target):
+    content = (
+        f",worry,town,income\nBo,rent,Ulm,Low\nAnn,{target},Tiny Hamlet,Bankrupt\n" + "Cy,rent,Ulm,Low\n" * 9
+    )
+    records = open_records("data.path", save(tmp_path, content), Data(name="tabular"), [target])
+    assert records.header == ["", "worry", "town", "income"]
 
 
 def test_json_lines(tmp_path):

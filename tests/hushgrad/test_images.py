@@ -162,6 +162,14 @@ def test_bad_arrays(tmp_path, arrays, message):
         read(tmp_path / "a.npz")
 
 
+def test_a_class_may_be_called_train(train, here):
+    folders(here / "photos", 6), (here / "photos/Dog").rename(here / "photos/train")
+    assert (
+        train("images", "data.path=photos", "data.classes=cat,train", "training.epochs=1")["privacy"]["units"]
+        == 6
+    )
+
+
 def test_bad_folders(refusal, here):
     folders(here / "photos", 6)
     command, bad = ["images", "data.path=photos"], here / "photos/Dog/bad.png"

@@ -1,6 +1,7 @@
 """Import paths and warm starts."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from hushgrad.config import load_config
+from hushgrad.evaluation import ACCURACY, Scoring, score_rows
 from hushgrad.warm_start import begin
 
 CODE = """
@@ -88,9 +90,18 @@ def test_a_model_with_tied_weights_is_shown_one_row_at_a_time(train, released, h
     assert bytes(here) not in released()
 
 
-def test_what_a_model_stores_while_it_is_scored_is_not_released(train, here):
-    train(*CUSTOM, "model.name=theirs:Hoarder")
-    assert not load_file(here / "out/release/model.safetensors")["kept"].any()
+def test_rows_are_scored_with_secret_randomness():
+    class Jittered(list):
+        def __getitem__(self, row):
+            return torch.tensor([np.random.rand(), random.random(), torch.rand(())])
+
+    def scores():
+        np.random.seed(0), random.seed(0), torch.manual_seed(0)
+        return score_rows(
+            torch.nn.Linear(1, 1), Scoring([ACCURACY] * 3, lambda _, x: x, 1), Jittered([0] * 5)
+        )
+
+    assert (scores() != scores()).all()
 
 
 @pytest.mark.parametrize(
@@ -102,6 +113,7 @@ def test_what_a_model_stores_while_it_is_scored_is_not_released(train, here):
         ([*CUSTOM, "model.name=nowhere:Net"], "No module named 'nowhere'"),
         ([*CUSTOM, "model.name=theirs.py:Net"], "no attribute 'Net'"),
         ([*CUSTOM, "model.name=theirs.py:rows"], "must give a torch.nn.Module"),
+        ([*CUSTOM, "model.name=theirs:Hoarder"], "changes 'kept' in its forward pass"),
         ([*CUSTOM, "model.name=theirs.py:normed"], "'1' (BatchNorm1d)"),
         (
             [*CUSTOM, "model.name=theirs.py:Tied", "training.loss=theirs.py:broken"],
@@ -138,6 +150,12 @@ def test_a_warm_start_begins_at_the_release_and_says_whose_data_that_was(train, 
     table = ["tabular", "data.path=people.csv", "data.target=income", "training.epochs=0.1"]
     assert "which is for digits" in refusal(*table, "model.warm_start=out")
     train(*table, out="rows")
-    assert "protects a row, and this run a person" in refusal(
+    assert "protects a row, and this run each 'name'" in refusal(
         *table, "model.warm_start=rows", "data.unit=name"
+    )
+    train(*table, "data.unit=name", out="named")
+    assert "protects each 'name'" in refusal(*table, "model.warm_start=named", "data.unit=postcode")
+    privacy = train(*table, "model.warm_start=rows", "privacy.units=2000", out="next")["privacy"]
+    assert (
+        "From an earlier release: The number of rows, 1500, is treated as public." in privacy["assumptions"]
     )

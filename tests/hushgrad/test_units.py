@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accountants import Gaussian, Ledger, SecureRandom
 from hushgrad.evaluation import ACCURACY, Measure, bounded_sums, noised_metrics
-from hushgrad.units import Units
+from hushgrad.units import Units, person_name
 
 NAMES = st.lists(st.sampled_from([b"a", b"b", b"c", b"d", b"e", b"f"]), max_size=30)
 
@@ -38,6 +38,11 @@ def test_adding_a_row_adds_it_to_one_side_and_changes_nothing_else(names, place,
 def test_equal_rows_have_their_own_coins_and_the_key_is_fresh():
     assert 450 < sum(held([b"same"] * 1000, False)) < 550
     assert held([b"same"] * 100, False, None) != held([b"same"] * 100, False, None)
+
+
+def test_one_id_however_it_is_typed():
+    names = [person_name(cell, "") for cell in ("AB 12 34", " ab1234", "7", "7.0", "007", "1.1", "1.10")]
+    assert [names.index(name) for name in names] == [0, 0, 2, 2, 4, 5, 6]
 
 
 def test_a_survey_sees_one_row_of_each_training_person():
