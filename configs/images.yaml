@@ -7,7 +7,6 @@ model:
 privacy:
   epsilon: 8
   delta: 1e-5
-  max_grad_norm: 1
 training:
   epochs: 20
   optimizer: adam

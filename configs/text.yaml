@@ -9,8 +9,7 @@ model:
 privacy:
   epsilon: 8
   delta: 1e-5
-  max_grad_norm: 0.1
 training:
   epochs: 3
   optimizer: adam
-  cooldown: 0.5
+  cooldown: 0.8

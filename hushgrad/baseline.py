@@ -19,7 +19,7 @@ def step(run: Run, task: Task, optimizer: torch.optim.Optimizer, rows: np.typing
     for positions, batch in batches(task.train.dataset, max(size, 1), run.device, rows):
         (task.loss(task.model, batch).mean() * (len(positions) / len(rows))).backward()
     # The whole batch's gradient, so that a learning rate chosen for clipped gradients does not diverge.
-    torch.nn.utils.clip_grad_norm_(task.model.parameters(), run.config.privacy.max_grad_norm)
+    torch.nn.utils.clip_grad_norm_(task.model.parameters(), task.max_grad_norm)
     optimizer.step()
 
 

@@ -74,6 +74,7 @@ def settings(run: Run, task: Task) -> dict[str, Any]:
     config = run.config
     values = as_dict(config) | {
         "model.name": task.about.get("model") or public_name(config.model.name),
+        "privacy.max_grad_norm": task.max_grad_norm,
         "training.batch_size": run.plan.batch_size,
         "training.learning_rate": run.learning_rate(task),
         "training.loss": config.training.loss and public_name(config.training.loss),

@@ -98,7 +98,7 @@ def _stepper(run: Run, task: Task) -> Callable[[int], None]:
             task.model,
             task.loss,
             parameters,
-            max_grad_norm=config.privacy.max_grad_norm,
+            max_grad_norm=task.max_grad_norm,
             clipping=config.privacy.clipping,
             rng=rng,
             physical_batch_size=config.training.physical_batch_size,

@@ -1,13 +1,14 @@
 """Hugging Face models: loading one, choosing what to train, and saving it for plain ``from_pretrained``."""
 
 import importlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hushgrad.errors import UserError
 
@@ -96,6 +97,18 @@ class Pretrained:
 
 def last_linear(model: nn.Module) -> nn.Linear | None:
     return next((each for each in reversed(list(model.modules())) if isinstance(each, nn.Linear)), None)
+
+
+def suited_bound(model: nn.Module, scores: Tensor) -> float:
+    """A clipping bound for a classifier, from its ``scores`` on one made-up input.
+
+    Under a bound far below the gradients, right and wrong answers pull equally hard, and nothing stops the
+    model from giving every row the commonest class. This one spares a row that is about 3/4 sure and right.
+    """
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    grads = torch.autograd.grad(scores[0, 0] - scores[0, 1], trained, allow_unused=True)
+    norm = math.hypot(*(float(grad.norm()) for grad in grads if grad is not None))
+    return float(f"{max(norm / 4, 1):.2g}") if math.isfinite(norm) else 1.0
 
 
 def tune(model: Any, how: str, *, rank: int, new_head: bool) -> Callable[[Path], None]:

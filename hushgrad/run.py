@@ -42,7 +42,8 @@ class Run:
         with secret_initialisation(self.config.seed, "weights after the survey"):
             task = self.kind.task(survey, self.device)
         survey.finish()
-        return replace(task, loss=self._loss) if self._loss else task
+        bound = self.config.privacy.max_grad_norm or task.max_grad_norm
+        return replace(task, loss=self._loss or task.loss, max_grad_norm=bound)
 
     def learning_rate(self, task: Task) -> float:
         training = self.config.training

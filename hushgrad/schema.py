@@ -85,7 +85,7 @@ class Budget:
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy(Budget):
-    max_grad_norm: float = _key(number("from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12))
+    max_grad_norm: float | None = _key(number("from 1e-12 to 1e12", lambda x: 1e-12 <= x <= 1e12), None)
     clipping: str = _key(choice("flat", "per_layer", "automatic"), "flat")
     units: int | None = _key(integer(1, 10**12), None)
     enabled: bool = _key(switch, True)

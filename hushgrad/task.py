@@ -40,6 +40,7 @@ class Task:
     test: Rows | None  # Held out if ``units.holdout``, and otherwise public.
     save: Callable[[Path], None]
     learning_rate: float | None = None  # Adam's, where the config gives none.
+    max_grad_norm: float = 1.0  # Where the config gives none.
     small: bool = True  # Whether a pass over the training rows costs next to nothing.
     about: dict[str, Any] = field(default_factory=dict)  # What ``model.json`` says.
 

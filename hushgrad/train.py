@@ -74,7 +74,7 @@ def _trainer(run: Run, task: Task, ledger: Ledger) -> dpsgd.Trainer:
         task.loss,
         noise_multiplier=plan.noise_multiplier,
         ledger=ledger,
-        max_grad_norm=config.privacy.max_grad_norm,
+        max_grad_norm=task.max_grad_norm,
         clipping=config.privacy.clipping,
         unit_ids=task.train.people,
         rows_per_unit=config.data.rows_per_unit,

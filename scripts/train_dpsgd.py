@@ -38,7 +38,7 @@ def main(config: Config) -> None:
         loss_fn,
         epsilon=config.privacy.epsilon,
         delta=config.privacy.delta,
-        max_grad_norm=config.privacy.max_grad_norm,
+        max_grad_norm=config.privacy.max_grad_norm or 1.0,
         units=config.privacy.units,
         epochs=config.training.epochs,
         batch_size=config.training.batch_size or 256,

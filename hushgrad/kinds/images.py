@@ -184,6 +184,8 @@ class Images(Kind):
             about |= {
                 "model": self.earlier.about.get("model") if self.earlier else self._backbone.public_name
             }
+        blank = torch.zeros(1, 3, look.side, look.side)
+        bound = pretrained.suited_bound(model, model(blank)) if self._backbone else 1.0
         model.to(device)
 
         frozen = self._backbone and how == "head" and not config.data.augment and not config.training.loss
@@ -210,6 +212,7 @@ class Images(Kind):
             test=test,
             save=save,
             learning_rate=pretrained.LEARNING_RATES[how] if self._backbone else 3e-3,
+            max_grad_norm=bound,
             small=self._backbone is None or head is not None,
             about=about,
         )

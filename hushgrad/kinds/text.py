@@ -32,6 +32,7 @@ from hushgrad.task import Kind, Request, Rows, Task, labelled, subset
 from hushgrad.units import person_name
 
 _BATCH_TOKENS = 2048
+_MADE_UP = "This is an ordinary sentence, about nothing in particular."
 _WORST_LOSS = 12.0  # Nats a token, on a held-out split. Guessing among 160,000 tokens costs that.
 
 
@@ -129,6 +130,10 @@ class _Text(Kind):
             "max_length": self.most,
         }
         rate = pretrained.LEARNING_RATES[self.how]
+        if self.labelled:
+            sample = Examples(Tokens([[_MADE_UP]], self.tokenizer, self.most, whole=False), None)[0]
+            scores = _logits(model, {key: value[None] for key, value in sample.items()})
+            parts["max_grad_norm"] = pretrained.suited_bound(model, scores)
         return Task(model=model.to(device), save=save, learning_rate=rate, small=False, about=about, **parts)
 
 
