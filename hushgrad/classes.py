@@ -42,7 +42,7 @@ class Classes:
         unknown = int((indices == UNKNOWN).sum())
         if not (indices >= 0).any():
             raise UserError(
-                f"no label in {where} is among the classes {listed(self.names, 10)}; check data.target, and "
+                f"no label in {where} is among the classes {listed(self.names, 10)}; check the labels, and "
                 "list the right ones in data.classes"
             )
         if unknown:

@@ -30,7 +30,7 @@ def predict(folder: Path, request: Request, out: Path | None = None, *, overwrit
         )
     # Written out only when whole, so that a bad row leaves no partial result.
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="") as draft:
-        with users_code("the model") if request.model else nullcontext():
+        with users_code("the model"):
             rows = kind_of(release.kind).predict(release, request)
             csv.writer(draft, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
         draft.seek(0)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.errors import UserError
+from hushgrad.release import Release
 
 LEARNING_RATES = {"head": 1e-2, "lora": 2e-3, "all": 3e-4}  # Adam's.
 
@@ -40,9 +41,14 @@ def _quietly() -> Iterator[None]:
 class Pretrained:
     """A model by its name on the hub, or a folder. Only safetensors are read, and no code comes with them."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, release: Release | None = None) -> None:
+        self._release = release
         self._is_folder = Path(name).expanduser().is_dir()
         self._source = str(Path(name).expanduser() if self._is_folder else name)
+
+    @classmethod
+    def released(cls, release: Release) -> "Pretrained":
+        return cls(release.folder, release)
 
     @classmethod
     def named(cls, name: str) -> "Pretrained":
@@ -67,6 +73,8 @@ class Pretrained:
                 return load(self._source)
         except Exception as error:  # Of many kinds, from several libraries.
             reason = " ".join(str(error).split())[:300]
+            if self._release is not None:
+                raise UserError(f"{self._source} cannot be loaded ({reason}); copy it again") from None
             raise UserError(
                 f"model.name is {self._source!r}, which cannot be loaded ({reason}); give the name or the "
                 "folder of a Hugging Face model that suits this data and has safetensors weights"
@@ -92,7 +100,24 @@ class Pretrained:
                 ignore_mismatched_sizes=True,
             )
         auto = getattr(library(), f"AutoModelFor{job}")
-        return self.fetch(lambda source: auto.from_pretrained(source, **options)).eval()
+
+        def load(source: str) -> Any:
+            model, found = auto.from_pretrained(source, output_loading_info=True, **options)
+            # transformers fills in whatever is missing at random, which suits only a new head.
+            body = set(model.base_model.modules()) - {last_linear(model)}
+            for name in {*found["missing_keys"], *(each[0] for each in found["mismatched_keys"])}:
+                in_head = "pooler" in name or model.get_submodule(name.rpartition(".")[0]) not in body
+                if not (in_head and job.endswith("Classification") and self._release is None):
+                    raise ValueError(f"its weights lack {name}")
+            if (
+                self._release
+                and "classes" in self._release.about
+                and len(self._release.classes()) != model.config.num_labels
+            ):
+                raise ValueError("model.json has other classes than its weights")
+            return model.eval()
+
+        return self.fetch(load)
 
 
 def last_linear(model: nn.Module) -> nn.Linear | None:

@@ -56,6 +56,7 @@ class Release:
         try:
             yield
         except (
+            FileNotFoundError,
             LookupError,
             TypeError,
             ValueError,

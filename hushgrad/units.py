@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from hushgrad.errors import UserError
 from hushgrad.files.cells import is_missing, spelling_of
 
 _DIGEST = 16  # Bytes.
+_WHOLE = re.compile(r"^(\d+)[.,]0+$")
 
 
 class Units:
@@ -64,8 +66,24 @@ class Units:
         return chosen & ~self.held
 
 
-def person_name(cell: str, where: str) -> bytes:
-    if is_missing(cell):
-        raise UserError(f"{where}: the id that data.unit names is missing; fill it in, or remove the row")
-    # A spreadsheet writes whole numbers as 7.0 once their column has a gap.
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", spelling_of(cell).replace(" ", "").lower()).encode()
+def person_names(ids: Iterable[tuple[str, str]]) -> Iterator[bytes]:
+    """From each id, and where it stands."""
+    spellings: dict[bytes, int] | None = {}
+    for cell, where in ids:
+        if is_missing(cell):
+            raise UserError(f"{where}: the id that data.unit names is missing; fill it in, or remove the row")
+        # A spreadsheet writes whole numbers as 7.0 once their column has a gap.
+        text = _WHOLE.sub(r"\1", spelling_of(cell).replace(" ", ""))
+        name = text.lower().encode()
+        if (
+            spellings is not None
+            and not text.isdigit()
+            and spellings.setdefault(name, hash(text)) != hash(text)
+        ):
+            spellings = None
+            warnings.warn(
+                f"{where}: ids that differ only in letter case are taken as one person; if they are "
+                "different people, the guarantee needs ids that differ otherwise",
+                stacklevel=1,
+            )
+        yield name

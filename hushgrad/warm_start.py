@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 
 from accountants import EpsilonDelta
+from hushgrad.config import KEYS
 from hushgrad.errors import UserError
 from hushgrad.files.cells import key_of
 from hushgrad.parsers import is_import_path
@@ -13,6 +14,7 @@ from hushgrad.schema import BUILT_IN, Config
 
 _FIELD = "model.warm_start"
 _STARTED, _THEN = "Training started from an earlier release", "From an earlier release: "
+_HIDDEN = KEYS["model.hidden"].metadata["parser"]
 _OTHER = "if it was trained on other people's data, set model.warm_start_data=other"
 
 
@@ -42,13 +44,14 @@ def begin(config: Config) -> tuple[Config, Earlier | None]:
         raise UserError(f"{_FIELD} is {folder}, which is {made}; give a release of hushgrad train {kind}")
     with release.reading():
         earlier = _earlier(config, release)
+        _check_data(config, release)
         model, name = config.model, str(release.about["model"])
         if is_import_path(name) != is_import_path(model.name):
             raise UserError(
                 f"{_FIELD} is {folder}, whose model is {name!r:.200}; set model.name to that model"
             )
         if not is_import_path(name):
-            model = replace(model, name=name, hidden=int(release.about.get("hidden", model.hidden)))
+            model = replace(model, name=name, hidden=_HIDDEN(str(release.about.get("hidden", model.hidden))))
     seed = config.seed
     if seed is not None:  # Or else both runs would draw the same noise, which cancels.
         digest = hashlib.sha256(b"%d/" % seed)
@@ -57,6 +60,30 @@ def begin(config: Config) -> tuple[Config, Earlier | None]:
                 digest.update(hashlib.file_digest(weights, "sha256").digest())
         seed = int.from_bytes(digest.digest())
     return replace(config, model=model, seed=seed), earlier
+
+
+def _check_data(config: Config, release: Release) -> None:
+    """The release fixes these, so a config may only repeat them."""
+    data, about = config.data, release.about
+    task = "regression" if "target" in about else "classification"
+    for key, ours, theirs in (
+        (
+            "data.classes",
+            data.classes and sorted(map(key_of, data.classes)),
+            sorted(map(key_of, about.get("classes", ()))),
+        ),
+        ("data.task", data.task != "auto" and data.task, task),
+        (
+            "data.target",
+            "target" in about and key_of(data.target or ""),
+            key_of(about.get("target", {}).get("name", "")),
+        ),
+        ("data.image_size", data.image_size, about.get("image", {}).get("side")),
+    ):
+        if ours and ours != theirs:
+            raise UserError(
+                f"{key} is {ours!r:.200}, but {_FIELD} has {theirs!r:.200}; set it to that, or train afresh"
+            )
 
 
 def _earlier(config: Config, release: Release) -> Earlier:

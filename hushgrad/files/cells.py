@@ -34,6 +34,12 @@ _ACCOUNTANTS_MINUS = re.compile(r"^(?:\(([\d., ]+)\)|([\d., ]+)-)$")
 _LONGEST_NUMBER = 64
 
 
+def text_of(raw: bytes) -> str:
+    """Bytes that are not text become hexadecimal, so that different ids stay different."""
+    text = raw.decode(errors="surrogateescape")
+    return text if re.sub(r"[\t\n\r]", "", text).isprintable() else f"0x{raw.hex()}"
+
+
 def spelling_of(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 

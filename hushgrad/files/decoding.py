@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from hushgrad.errors import UserError
 
 MAX_LINE = 1 << 24  # Characters.
 
-_START = 1 << 20  # Bytes, in which to find how the first line ends.
+_START = 1 << 20  # Bytes, in which to find how lines end.
 _OR_WINDOWS = "hushgrad-windows-1252"
 
 
@@ -45,8 +44,8 @@ def lines_of(path: Path) -> Iterator[str]:
             codec = codec_of(start := raw.read(_START))
             raw.seek(0)
             # Where lines end in a line feed, a carriage return is text: some writers do not quote it.
-            first = re.search(r"\r*\n|\r", start.decode(*codec))
-            file, number = io.TextIOWrapper(raw, *codec, None if first and first[0] == "\r" else "\n"), 0
+            returns_only = "\r" in (text := start.decode(*codec)) and "\n" not in text
+            file, number = io.TextIOWrapper(raw, *codec, None if returns_only else "\n"), 0
             while line := file.readline(MAX_LINE + 1):
                 number += 1
                 if "\0" in line:

@@ -105,7 +105,8 @@ def _is_data(header: list[str], body: list[list[str]], wanted: Sequence[str]) ->
     if [key for key in keys if key] == [str(i) for i in range(sum(map(bool, keys)))]:  # As pandas names them.
         return False
     rows = [row for row in (list(map(key_of, row)) for row in body) if row != keys]
-    alike = _numbers(header) | {
+    years = {i for i, key in enumerate(keys) if re.fullmatch(r"(19|20)\d\d", key)}
+    alike = _numbers(header) - years | {
         i for row in rows for i, key in enumerate(keys[: len(row)]) if key and row[i] == key
     }
     return len(alike) > 1 and any(keys[i] in set(map(key_of, wanted[:1])) for i in alike)

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from hushgrad.errors import UserError
 from hushgrad.files import arrays
 from hushgrad.files.arrays import Arrays
+from hushgrad.files.cells import key_of, text_of
 
 MAX_PIXELS = 150_000_000
 PERSON_FOLDER = "folder"  # The value of data.unit for CLASS/PERSON/IMAGE.
@@ -60,7 +61,7 @@ def labelled(
     part: str = "train",
 ) -> Iterator[Picture]:
     if path.is_dir():
-        return _class_folders(field, path, side, unit)
+        return _class_folders(field, path, side, pixel_max, unit)
     if not path.is_file() or path.suffix.lower() != ".npz":
         problem = "is neither a folder nor an .npz file" if path.exists() else "does not exist"
         raise UserError(f"{field} is {path}, which {problem}; give a folder that has a folder for each class")
@@ -83,7 +84,7 @@ def unlabelled(path: Path, side: int, pixel_max: float | None, *, grey: bool = F
             Picture(i, each) for i, each in enumerate(_array_images(file, name, side, pixel_max, grey), 1)
         )
     files = _images_in("INPUT", path) if path.is_dir() else [path]
-    return (Picture(str(each), _decoded(each, each, side, grey)) for each in files)
+    return (Picture(str(each), _decoded(each, each, side, pixel_max, grey)) for each in files)
 
 
 def _images_in(field: str, folder: Path) -> list[Path]:
@@ -111,7 +112,9 @@ def _is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 
-def _class_folders(field: str, folder: Path, side: int, unit: str | None) -> Iterator[Picture]:
+def _class_folders(
+    field: str, folder: Path, side: int, pixel_max: float | None, unit: str | None
+) -> Iterator[Picture]:
     if unit not in (None, PERSON_FOLDER):
         raise UserError(
             f"data.unit is {unit!r}; for images in folders, use {PERSON_FOLDER} and CLASS/PERSON/IMAGE"
@@ -123,8 +126,8 @@ def _class_folders(field: str, folder: Path, side: int, unit: str | None) -> Ite
                 f"{file} is not laid out as {folder}/CLASS/{'PERSON/' * bool(unit)}IMAGE; move it"
             )
     for file, parts in files:
-        label, person = (part.encode(errors="replace").decode() for part in parts[:2])
-        yield Picture(str(file), _decoded(file, file, side, False), label, person)
+        label, person = (text_of(os.fsencode(part)) for part in parts[:2])
+        yield Picture(str(file), _decoded(file, file, side, pixel_max, False), label, person)
 
 
 def _labelled_arrays(
@@ -146,14 +149,14 @@ def _labelled_arrays(
     texts, people = [*(map(_text, file.rows(column)) for column in columns), repeat("", count)][:2]
     if table := file.find("classes"):
         by_number = {str(i): _text(each) for i, each in enumerate(file.rows(table))}
-        texts = (by_number.get(text, text) for text in texts)
+        texts = (by_number.get(key_of(text), text) for text in texts)
     images = _array_images(file, name, side, pixel_max, False)
     return map(Picture, range(1, count + 1), images, texts, people)
 
 
 def _text(value: Any) -> str:
     value = value.item()
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return text_of(value) if isinstance(value, bytes) else str(value)
 
 
 def _is_encoded(file: Arrays, name: str) -> bool:
@@ -165,11 +168,11 @@ def _array_images(
 ) -> Iterator[NDArray[Any]]:
     if _is_encoded(file, name):
         for i, content in enumerate(file.slices(name, [int(each) for each in file.rows("offsets")]), 1):
-            yield _decoded(io.BytesIO(content.tobytes()), f"{file.path}, image {i}", side, grey)
+            yield _decoded(io.BytesIO(content.tobytes()), f"{file.path}, image {i}", side, pixel_max, grey)
         return
     shape = file.shape(name)[1:]
     last = len(shape) == 3 and shape[2] in (1, 3, 4)
-    if not (len(shape) == 2 or last or (len(shape) == 3 and shape[0] in (1, 3, 4))):
+    if not ((len(shape) == 2 and min(shape) > 4) or last or (len(shape) == 3 and shape[0] in (1, 3, 4))):
         raise UserError(
             f"{file.path}: {name!r} has the shape {file.shape(name)}; it must be (images, height, width), "
             "with 1, 3 or 4 channels last or second"
@@ -177,31 +180,26 @@ def _array_images(
     if np.prod(sorted(shape)[-2:], dtype=float) > MAX_PIXELS:
         raise UserError(f"{file.path}: the images of {name!r} have over {MAX_PIXELS} pixels; shrink them")
     for i, image in enumerate(file.rows(name), 1):
-        # From the type, since the brightest pixel in the file would let one image rescale all the others.
-        top = pixel_max or (1 if image.dtype.kind in "fb" else 65535 if image.dtype == np.uint16 else 255)
-        if image.dtype.kind in "SU" or not 0 <= image.min() <= image.max() <= top * (1 + 1e-5):
-            raise UserError(
-                f"{file.path}, image {i}: a pixel is not a number from 0 to {top:g}; set data.pixel_max to "
-                "the brightest that is possible, or rescale the array"
-            )
+        image = _as_levels(image, pixel_max, f"{file.path}, image {i}")
         image = image if len(shape) == 2 or last else image.transpose(1, 2, 0)
         image = image.reshape(image.shape[:2]) if image.shape[2:] == (1,) else image
-        scaled = image * (255 / top)
-        exact = grey and image.shape == (side, side)
-        yield (
-            scaled
-            if exact
-            else _fitted(Image.fromarray(np.rint(scaled).astype(np.uint8, order="C")), side, grey)
-        )
+        yield image if grey and image.shape == (side, side) else _fitted(_picture(image), side, grey)
 
 
-def _decoded(source: Path | IO[bytes], name: object, side: int, grey: bool) -> NDArray[np.uint8]:
+def _decoded(
+    source: Path | IO[bytes], name: object, side: int, pixel_max: float | None, grey: bool
+) -> NDArray[np.uint8]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(source, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.draft(None, (2 * side, 2 * side))  # A large JPEG is decoded at a fraction of its size.
-            return _fitted(ImageOps.exif_transpose(image), side, grey)
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+                upright = _picture(_as_levels(np.asarray(upright), pixel_max, name))
+            return _fitted(upright, side, grey)
+    except UserError:
+        raise
     except Image.DecompressionBombError:
         raise UserError(f"{name} has over {MAX_PIXELS} pixels; shrink it") from None
     except Exception as error:  # Each decoder has its own.
@@ -209,10 +207,23 @@ def _decoded(source: Path | IO[bytes], name: object, side: int, grey: bool) -> N
         raise UserError(f"{name} cannot be read as an image ({reason}); replace or remove it") from None
 
 
+def _as_levels(image: NDArray[Any], pixel_max: float | None, name: object) -> NDArray[Any]:
+    """From 0 to 255. The scale comes from the type, or else one image could rescale all the others."""
+    kind, wide = image.dtype.kind, image.dtype.kind == "u" and image.dtype.itemsize == 2
+    top = pixel_max or (1 if kind in "fb" else 65535 if wide else 255)
+    if kind in "SU" or not 0 <= image.min() <= image.max() <= top * (1 + 1e-5):
+        raise UserError(
+            f"{name}: a pixel is not a number from 0 to {top:g}; set data.pixel_max to the brightest that is "
+            "possible, or rescale the images"
+        )
+    return image * (255 / top)
+
+
+def _picture(levels: NDArray[Any]) -> Image.Image:
+    return Image.fromarray(np.rint(levels).astype(np.uint8, order="C"))
+
+
 def _fitted(image: Image.Image, side: int, grey: bool) -> NDArray[np.uint8]:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow would clip these at 255.
-        levels = np.nan_to_num(np.asarray(image)) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(np.rint(levels.clip(0, 255)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(

@@ -10,6 +10,8 @@ from hushgrad.errors import UserError
 from hushgrad.files.decoding import MAX_LINE, lines_of
 from hushgrad.files.delimited import Layout
 
+_MANY_ROWS = 3
+
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
 
 
@@ -31,43 +33,48 @@ def split_rows(path: Path, layout: Layout, quoting: str) -> Iterator[tuple[int, 
 
     Privacy:
         A row is a unit, so it must be neither split nor joined to others. Some programs write quotation marks
-        as plain text, and two of those can look like one cell over many lines. Where both readings fit, and
-        no other row shows that the file has quoting, that is an error.
+        as plain text, and two of those can look like one cell over many lines. A cell that is full of what
+        look like rows is always an error. One that only starts and ends as rows do is an error unless some
+        row shows that the file has quoting.
     """
     delimiter, width, lines = layout.delimiter, len(layout.header), _Lines(path, layout.skip)
     doubt, quoted = None, quoting == "standard"
 
     def is_row(line: str) -> bool:
-        return line.count(delimiter) == width - 1 > 0
+        return line.rstrip(delimiter + " \n").count(delimiter) < width <= line.count(delimiter) + 1
+
+    def ambiguous(number: int) -> UserError:
+        return UserError(
+            f"{path}, line {number}: this is either a quoted cell over several lines, or several rows with "
+            "quotation marks in their text; set data.quoting=standard or data.quoting=off"
+        )
 
     for number, line in lines:
         if '"' not in line or quoting == "off":
             yield number, line.rstrip("\n").split(delimiter)
             continue
         cells, more = _record(line, lines, delimiter)
-        fits = cells is not None and len(cells) == width
-        if fits and not (is_row(line) and all(is_row(last) for _, last in more[-1:])):
-            quoted = True
-        elif cells is not None and more and (fits or not is_row(line)):
-            doubt = doubt or (number if fits else None)
-        elif not fits and is_row(line) and quoting == "auto" and delimiter == "\t":  # As most TSV is written.
+        if cells is not None and len(cells) >= width and not "".join(cells[width:]).strip():
+            inside = [is_row(each) for _, each in more[:-1] if each.strip()]
+            if quoting == "auto" and width > 1 and sum(inside) >= max(_MANY_ROWS, 0.8 * len(inside)):
+                raise ambiguous(number)
+            if not all(map(is_row, [line, *(last for _, last in more[-1:])])):
+                quoted = True
+            elif more:
+                doubt = doubt or number
+        elif is_row(line) and quoting == "auto" and delimiter == "\t":  # As most TSV is written.
             cells = line.rstrip("\n").split(delimiter)
             lines.waiting.extendleft(reversed(more))
-        elif cells is None and not more:  # Text after a closing quote, within the line.
-            cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
         elif more:
-            cells = None
-        if cells is None:
             raise UserError(
                 f"{path}, line {number}: a quotation mark opens a cell and is not closed where it ends; put "
                 "the whole cell in quotes and double those inside it, or set data.quoting=off"
             )
+        elif cells is None:  # Text after a closing quote, within the line.
+            cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
         yield number, cells
     if doubt and not quoted:
-        raise UserError(
-            f"{path}, line {doubt}: this is either a quoted cell over several lines, or several rows with "
-            "quotation marks in their text; set data.quoting=standard or data.quoting=off"
-        )
+        raise ambiguous(doubt)
 
 
 def _record(

@@ -6,12 +6,13 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from datetime import date, datetime, time, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hushgrad.errors import UserError, listed
-from hushgrad.files.cells import key_of, spelling_of
+from hushgrad.files.cells import key_of, spelling_of, text_of
 from hushgrad.files.decoding import lines_of
 from hushgrad.files.delimited import MAX_COLUMNS, find_layout
 from hushgrad.files.quoting import split_rows
@@ -32,8 +33,9 @@ class Records(ABC):
 
     header: list[str]
     delimiter = ""
-    thousands = ""  # See cells.number_of.
-    settled = True  # Whether that is known, and not assumed.
+    thousands = ","  # See cells.number_of.
+    settled = False  # Whether that was declared.
+    numbered = False  # Whether a row's position matters, as in predictions.
     _counted = "line"
 
     def __init__(self, path: Path) -> None:
@@ -89,6 +91,14 @@ def open_records(
     field: str, path: Path, data: Source, wanted: Sequence[str], *, text: bool = False
 ) -> Records:
     """``wanted`` are the columns by which the header is known. ``text`` admits formats with none."""
+    records = _by_format(field, path, data, wanted, text)
+    usual = "" if records.delimiter == ";" else ","
+    records.thousands = {"point": ",", "comma": ".", None: usual}[data.decimal]
+    records.settled, records.numbered = data.decimal is not None, field == "INPUT"
+    return records
+
+
+def _by_format(field: str, path: Path, data: Source, wanted: Sequence[str], text: bool) -> Records:
     if not path.is_file():
         problem = "is not a file" if path.exists() else "does not exist"
         raise UserError(f"{field} is {path}, which {problem}; give a CSV, TSV or Parquet file")
@@ -128,17 +138,18 @@ class _Delimited(Records):
         super().__init__(path)
         self._layout = find_layout(path, wanted, delimiter_signs(data.delimiter), data.header)
         self.header = list(map(spelling_of, self._layout.header))
-        self.delimiter, self.settled = self._layout.delimiter, data.decimal is not None
-        usual = "" if self.delimiter == ";" else ","
-        self.thousands = {"point": ",", "comma": ".", None: usual}[data.decimal]
+        self.delimiter = self._layout.delimiter
         self._declared, self._quoting, self._warned = data.header is not None, data.quoting, set[str]()
 
     def _rows(self, columns: Sequence[int]) -> Iterator[Row]:
         width, keys = len(self.header), [key_of(name) for name in self.header]
-        probe = max(range(width), key=lambda i: len(keys[i]))
+        probe, gap = max(range(width), key=lambda i: len(keys[i])), 0
         for line, cells in split_rows(self.path, self._layout, self._quoting):
             if not any(map(str.strip, cells)):
+                gap = gap or line
                 continue
+            if gap and self.numbered:
+                self._warn_once(gap, "an empty row gets no prediction, and is not counted")
             if len(cells) == 1 and width > 2:
                 self._warn_once(line, "a line with no delimiter is taken as a note, and passed over")
                 continue
@@ -251,5 +262,10 @@ class _Parquet(Records):
 
 def _text(value: object) -> str:
     if isinstance(value, str):  # JSON can hold half of a surrogate pair, which cannot be written out.
-        value = value.encode(errors="replace")
-    return value.decode(errors="replace") if isinstance(value, bytes) else "" if value is None else str(value)
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, bytes):
+        return text_of(value)
+    if isinstance(value, time):
+        value = datetime.combine(date.min, value, None) - datetime.min
+    text = "" if value is None else str(value.total_seconds() if isinstance(value, timedelta) else value)
+    return text + "0" if text[-4:-3] == "." else text  # So that it cannot be taken for thousands.

@@ -32,7 +32,7 @@ from hushgrad.results import write_model
 from hushgrad.schema import NETWORKS, Config
 from hushgrad.survey import Survey
 from hushgrad.task import Kind, Request, Task, labelled
-from hushgrad.units import person_name
+from hushgrad.units import person_names
 
 _JOB = "ImageClassification"
 _BATCH_PIXELS = 1 << 19
@@ -108,7 +108,7 @@ class _Loaded:
 
     def row_names(self, by_person: bool) -> Iterator[bytes]:
         if by_person:
-            return (person_name(person, f"{self.path}, image {name}") for person, name in self.people)
+            return person_names((person, f"{self.path}, image {name}") for person, name in self.people)
         return (
             each.tobytes() + key_of(label).encode()
             for each, label in zip(self.pixels, self.labels, strict=True)
@@ -131,7 +131,7 @@ class Images(Kind):
         path, test_path = train_and_test(data, ("", ".npz"), "photos")
         self._backbone, self._look = None, Look()
         if name not in NETWORKS and not is_import_path(name):
-            self._backbone = Pretrained(earlier.folder) if earlier else Pretrained.named(name)
+            self._backbone = Pretrained.released(earlier) if earlier else Pretrained.named(name)
             self._look = _look_of(self._backbone)
         elif config.model.tune is not None:
             raise UserError(f"model.tune is {config.model.tune}, but {name} is not pretrained; remove it")
@@ -233,7 +233,7 @@ class Images(Kind):
         if "hidden" in release.about:
             model = released(release, request, lambda name, hidden: _network(name, hidden, look, len(names)))
         else:
-            model = _Scores(Pretrained(release.folder).model(_JOB))
+            model = _Scores(Pretrained.released(release).model(_JOB))
         found = pictures.unlabelled(Path(request.source), look.side, request.data.pixel_max)
 
         def scored() -> Iterator[tuple[list[Any], Tensor]]:
@@ -262,9 +262,15 @@ def _look_of(backbone: Pretrained) -> Look:
         said, _ = transformers.image_processing_base.ImageProcessingMixin.get_image_processor_dict(source)
         size = (said.get("do_center_crop") and said.get("crop_size")) or said.get("size") or 224
         side = size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
+        if said.get("do_flip_channel_order") or getattr(config, "num_channels", 3) != 3:
+            raise ValueError("it does not take red, green and blue")
         if said.get("do_normalize") is False:
             return Look(side, (0.0,) * 3, (1.0,) * 3)
-        return Look(side, said.get("image_mean") or Look().mean, said.get("image_std") or Look().std)
+        ends = (
+            np.broadcast_to(said.get(key, 0.5), 3).astype(float).tolist()
+            for key in ("image_mean", "image_std")
+        )
+        return Look(side, *ends)
 
     return backbone.fetch(read)
 

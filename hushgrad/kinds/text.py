@@ -29,7 +29,7 @@ from hushgrad.release import Release
 from hushgrad.schema import NETWORKS, Config, Source
 from hushgrad.survey import Survey
 from hushgrad.task import Kind, Request, Rows, Task, labelled, subset
-from hushgrad.units import person_name
+from hushgrad.units import person_names
 
 _BATCH_TOKENS = 2048
 _MADE_UP = "This is an ordinary sentence, about nothing in particular."
@@ -63,14 +63,17 @@ class _Texts:
         return [cell for chunk in self.chunks() for cell in chunk[key]]
 
     def row_names(self) -> Iterator[bytes]:
+        if "data.unit" in self._columns:
+            ids = (
+                pair
+                for chunk in self.chunks()
+                for pair in zip(chunk["data.unit"], chunk["lines"], strict=True)
+            )
+            yield from person_names((cell, self._records.where(line)) for cell, line in ids)
+            return
         for chunk in self.chunks():
-            if "data.unit" in chunk:
-                yield from map(person_name, chunk["data.unit"], map(self._records.where, chunk["lines"]))
-            else:
-                labels = map(key_of, chunk.get("data.target", [""] * len(chunk["lines"])))
-                yield from (
-                    f"{a}\n{b.strip()}".encode() for a, b in zip(labels, chunk["data.text"], strict=True)
-                )
+            labels = map(key_of, chunk.get("data.target", [""] * len(chunk["lines"])))
+            yield from (f"{a}\n{b.strip()}".encode() for a, b in zip(labels, chunk["data.text"], strict=True))
 
 
 class _Text(Kind):
@@ -94,13 +97,13 @@ class _Text(Kind):
             self.train.written(),
             self.test.written() if self.test else np.zeros(0, bool),
         )
-        self.source = Pretrained(earlier.folder) if earlier else Pretrained.named(name)
+        self.source = Pretrained.released(earlier) if earlier else Pretrained.named(name)
         self.tokenizer, self.model = self.source.tokenizer(), self.source.model(self.job)
         if len(self.tokenizer) > self.model.get_input_embeddings().weight.shape[0]:
             raise UserError(
                 f"model.name is {name}, whose tokenizer has tokens that it lacks; resize its embeddings"
             )
-        self.most = min(data.max_length, longest_input(self.model.config, self.tokenizer))
+        self.most = min(data.max_length, longest_input(self.model, self.tokenizer))
         self.tokens = self._tokenised(self.train)
         self.test_tokens = self.test and self._tokenised(self.test)
         self.people = self.units.of_row if self.units.people else None
@@ -167,10 +170,10 @@ class Classifier(_Text):
     @staticmethod
     def predict(release: Release, request: Request) -> Iterator[list[Any]]:
         texts, names = _inputs(release, request), release.classes()
-        source = Pretrained(release.folder)
+        source = Pretrained.released(release)
         tokenizer, model = source.tokenizer(), source.model(Classifier.job)
         with release.reading():
-            most = min(max(int(release.about["max_length"]), 1), longest_input(model.config, tokenizer))
+            most = min(max(int(release.about["max_length"]), 1), longest_input(model, tokenizer))
 
         def scored() -> Iterator[tuple[range, Tensor]]:
             done = 0
@@ -217,9 +220,9 @@ class LanguageModel(_Text):
 
     @staticmethod
     def predict(release: Release, request: Request) -> Iterator[list[Any]]:
-        prompts, source = _inputs(release, request), Pretrained(release.folder)
+        prompts, source = _inputs(release, request), Pretrained.released(release)
         tokenizer, model = source.tokenizer(), source.model(LanguageModel.job)
-        longest = longest_input(model.config, tokenizer)
+        longest = longest_input(model, tokenizer)
         if request.max_new_tokens >= longest:
             raise UserError(
                 f"--max-new-tokens is {request.max_new_tokens}, but the model holds {longest}; use fewer"
@@ -246,7 +249,7 @@ def _is_path(key: str) -> bool:
 def _inputs(release: Release, request: Request) -> Iterator[Sequence[str]]:
     """INPUT is a file, or else the text itself."""
     source = request.source
-    looks_like_one = " " not in source and source.lower().removesuffix(".gz").endswith(SUFFIXES)
+    looks_like_one = source.lower().removesuffix(".gz").endswith(SUFFIXES)
     if not (looks_like_one or os.path.exists(source)):
         return iter([[source]])
     column = str(release.about.get("text")) if request.data.text == "text" else request.data.text

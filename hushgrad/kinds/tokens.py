@@ -36,8 +36,16 @@ def padding_id(tokenizer: Any) -> int:
     return tokenizer.pad_token_id
 
 
-def longest_input(config: Any, tokenizer: Any) -> int:
-    return int(min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20))
+def longest_input(model: Any, tokenizer: Any) -> int:
+    limits = [
+        tokenizer.model_max_length,
+        getattr(model.config, "max_position_embeddings", None) or 0,
+        1 << 20,
+    ]
+    for name, table in model.named_modules():  # RoBERTa's positions start after its padding id.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limits.append(table.num_embeddings - table.padding_idx - 1)
+    return int(min(limit for limit in limits if limit > 0))
 
 
 class Tokens:

@@ -7,6 +7,7 @@ Privacy:
 """
 
 import math
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ _EDGES: NDArray[np.float64] = np.concatenate([-(4.0 ** _EXPONENTS[::-1]), 4.0**_
 _SIZES = np.concatenate([_EXPONENTS[:0:-1], [0], _EXPONENTS[1:]])  # Each bin's exponent.
 _ZERO = len(_EXPONENTS) - 1  # The bin around 0.
 _OUTLIERS = 3e-4  # A bin with a share of the units near this is ignored, even where there is no noise.
+_ENOUGH_DEVIATIONS = 12  # A column's commonest bin holds a quarter of it or more, which must stand out.
 _FEWEST_BINS, _MOST_BINS = 4, 32
 
 Floats = NDArray[np.float64]
@@ -40,6 +42,12 @@ def magnitudes(survey: Survey, columns: list[Floats], units: float) -> list[Exte
     for row, values in zip(counts, columns, strict=True):
         row[:-1], row[-1] = _histogram(values, _EDGES), (values == TEXT).sum()
     noise = max(survey.deviation(Question.TYPES, len(columns)), _OUTLIERS * units)
+    if units < _ENOUGH_DEVIATIONS * noise:
+        warnings.warn(
+            f"this budget and {units:.0f} units are too few to learn the scales of {len(columns)} columns "
+            "well; declare bounds in data.columns, or use fewer columns",
+            stacklevel=1,
+        )
     extents = []
     for *bins, texts in survey.histograms(Question.TYPES, counts):
         found = np.array(bins)

@@ -17,7 +17,7 @@ from hushgrad.files.records import Records, open_records
 from hushgrad.files.spool import Spool
 from hushgrad.schema import Source
 from hushgrad.tables.columns import Schema
-from hushgrad.units import person_name
+from hushgrad.units import person_names
 
 Cells = list[Sequence[str]]  # For each column.
 
@@ -42,6 +42,12 @@ class Table:
         self._unit = records.column("data.unit", data.unit) if data.unit and field == "data.path" else None
         self.names = list(_inputs(records, data) if names is None else names)
         self._columns = {name: records.column("the input", name) for name in self.names}
+        unwanted = {key_of(name) for name in (*data.ignore, *filter(None, [data.target]))}
+        for name in (name for name in self.names if key_of(name) in unwanted and labelled):
+            raise UserError(
+                f"{name!r} is in data.target or data.ignore, but model.warm_start has it as an input; train "
+                "afresh"
+            )
         if self._unit is not None and self._unit in (self.target, *self._columns.values()):
             raise UserError(f"data.unit is {data.unit!r}, which the model uses; name the column of ids")
 
@@ -55,22 +61,31 @@ class Table:
 
     def row_names(self) -> Iterator[bytes]:
         """Each row's id, or else its content however it is spelt. This pass finds every fault in the file."""
+        if self._unit is None:
+            return (
+                name for _, cells in self._checked([]) for name in _contents(cells, self.records.thousands)
+            )
+        chunks = self._checked([self._unit])
+        return person_names(
+            each
+            for lines, cells in chunks
+            for each in zip(cells[0], map(self.records.where, lines), strict=True)
+        )
+
+    def _checked(self, first: list[int]) -> Iterator[tuple[list[int], Cells]]:
         columns, marks, found = list(self._columns.values()), Marks(self.records), False
         checked = columns + ([] if self.target is None else [self.target])
-        for lines, cells in self._chunks(columns if self._unit is None else [self._unit, *columns]):
-            found, ids = True, None if self._unit is None else cells.pop(0)
-            for column, each in zip(checked, cells, strict=True):
+        for lines, cells in self._chunks(first + columns):
+            found = True
+            for column, each in zip(checked, cells[len(first) :], strict=True):
                 marks.see(column, each, lines)
-            if ids is None:
-                yield from _contents(cells, self.records.thousands)
-            else:
-                yield from map(person_name, ids, map(self.records.where, lines))
+            yield lines, cells
         if not found:
             raise UserError(f"{self.records.path} has no rows; check the file")
         marks.check()
 
     def check(self) -> None:
-        for _ in self.row_names():
+        for _ in self._checked([]):
             pass
 
     def encoded(self, schema: Schema) -> TensorDataset:

@@ -5,6 +5,7 @@ import gzip
 import io
 import math
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -211,9 +212,37 @@ def test_lines_that_are_one_cell_or_many_rows_are_not_guessed_at(tmp_path, delim
     with pytest.raises(UserError, match=r"line 2: .*data\.quoting"):
         texts(file(""))
     assert len(texts(file(""), quoting="standard")) == 1
-    assert len(texts(file('0,"only quoting, explains this"\n'))) == 2
+    with pytest.raises(UserError, match="line 3") if len(between) > 2 else nullcontext():
+        assert len(texts(file('0,"only quoting, explains this"\n'))) == 2
     with warnings.catch_warnings(action="ignore"):
         assert len(texts(file(""), quoting="off")) == 2 + between.count("\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n"he said\n' + "plain\n" * 9 + 'it was 6"\n',
+        'label\ttext\n1\t"he said\t\n' + "0\tplain\t\n" * 9 + '1\tit was 6"\t\n',
+        'text\tlabel\n"he said\n' + "plain\t0\n" * 9 + 'it was 6"\t1\n',
+    ],
+)
+def test_two_stray_quotes_never_join_rows_silently(tmp_path, content):
+    records = open_records("data.path", save(tmp_path, content, "a.tsv"), Data(name="text"), ["text"])
+    with pytest.raises(UserError, match=r"data\.quoting"):
+        list(records.chunks([0]))
+
+
+def test_parquet_keeps_binary_ids_apart_and_numbers_as_they_are(tmp_path):
+    ids = [i.to_bytes(4) for i in range(300)]
+    pd.DataFrame({"id": ids, "a": 1.234, "b": "2.657", "c": pd.Timedelta("1h"), "label": 0}).to_parquet(
+        tmp_path / "t"
+    )
+    table = Table(
+        "data.path", tmp_path / "t", Data(name="tabular", target="label", unit="id", decimal="comma")
+    )
+    assert len(set(table.row_names())) == 300
+    _, cells = next(table.chunks(table.names))
+    assert [numbers_of(column, table.records.thousands)[0] for column in cells] == [1.234, 2657, 3600, 0]
 
 
 def test_a_carriage_return_in_a_cell_starts_no_row(tmp_path):
@@ -231,7 +260,7 @@ def test_a_row_is_never_taken_for_the_header(tmp_path, target):
 
 def test_json_lines(tmp_path):
     content = '\ufeff{"Text": "a \\ud800", "label": 1}\r\n\r\n{"label": true, "text": null, "more": [1]}\r\n'
-    assert texts(save(tmp_path, content, "a.jsonl")) == [["a ?", "1"], ["", "True"]]
+    assert texts(save(tmp_path, content, "a.jsonl")) == [["a \\ud800", "1"], ["", "True"]]
     for line, message in (
         ("[1]", "line 5: not a JSON object"),
         ('{"text": ["a"]}', "line 5: 'text' is a list"),

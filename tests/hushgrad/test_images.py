@@ -41,7 +41,9 @@ def backbone(here, kind="Dinov2"):
         "ResNet": dict(embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1]),
     }
     getattr(hf, f"{kind}Model")(getattr(hf, f"{kind}Config")(**sizes[kind])).save_pretrained(here / BACKBONE)
-    (here / BACKBONE / "preprocessor_config.json").write_text('{"size": 8, "image_mean": [0.4, 0.5, 0.6]}')
+    (here / BACKBONE / "preprocessor_config.json").write_text(
+        '{"size": 8, "image_mean": [0.4, 0.5, 0.6], "image_std": 0.3}'
+    )
 
 
 def test_the_guide(follow_guide, predict, released, here):
@@ -119,8 +121,8 @@ def test_arrays_of_any_layout_give_the_same_pixels(tmp_path):
     for arrays, top in (
         (dict(x=images.transpose(0, 3, 1, 2), y=labels[:, None]), None),
         (dict(x_train=np.asfortranarray(images / 255), y_train=labels.astype(str)), None),
-        (dict(X=images.astype(np.uint16) * 257, Y=labels.astype("S")), None),
-        (dict(images=images.astype(np.float32), labels=1 - labels, classes=np.array(["1", "0"])), 255),
+        (dict(X=(images.astype(np.uint16) * 257).astype(">u2"), Y=labels.astype("S")), None),
+        (dict(images=images.astype(np.float32), labels=1.0 - labels, classes=np.array(["1", "0"])), 255),
         (dict(jpeg=encoded, offsets=np.cumsum([0, *(file.tell() for file in files)]), labels=labels), None),
     ):
         np.savez_compressed(path, **arrays)
@@ -137,6 +139,10 @@ def test_image_files_are_turned_upright_and_brought_to_one_depth(tmp_path):
     Image.fromarray(grey).convert("P").save(folder / "c.gif")
     Image.fromarray(np.pad(grey, ((0, 0), (3, 3)))).convert("LA").save(folder / "d.tiff")
     assert (read(tmp_path)[0] == grey[:, :, None]).all()
+    Image.fromarray(grey.astype(np.float32)).save(folder / "b.png", "TIFF")
+    assert (read(tmp_path, 255)[0] == grey[:, :, None]).all()
+    with pytest.raises(UserError, match=r"b\.png: a pixel"):
+        read(tmp_path)
 
 
 def test_augmentation_moves_and_mirrors():
@@ -150,6 +156,7 @@ def test_augmentation_moves_and_mirrors():
     [
         (dict(a=np.zeros(3), b=np.zeros(3)), "has the arrays 'a', 'b'"),
         (dict(x=np.zeros((3, 8, 8)), y=np.zeros(2)), "each of the 3 images"),
+        (dict(x=np.zeros((8, 8, 3)), y=np.zeros(8)), "must be"),
         (dict(x=np.zeros((3, 64)), y=np.zeros(3)), "must be \\(images, height, width\\)"),
         (dict(x=np.full((3, 8, 8), 200.0), y=np.zeros(3)), "image 1: .* set data.pixel_max"),
         (dict(x=np.full((3, 8, 8), np.nan), y=np.zeros(3)), "image 1: a pixel is not a number"),

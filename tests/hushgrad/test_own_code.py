@@ -159,3 +159,5 @@ def test_a_warm_start_begins_at_the_release_and_says_whose_data_that_was(train, 
     assert (
         "From an earlier release: The number of rows, 1500, is treated as public." in privacy["assumptions"]
     )
+    for setting in ("data.ignore=age", "data.classes=Low,Mid,High", "data.task=regression"):
+        assert "train afresh" in refusal(*table, "model.warm_start=rows", setting)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from hushgrad.kinds.tokens import Examples, Tokens
+from hushgrad.kinds.tokens import Examples, Tokens, longest_input
 
 ENCODER, SMALL_ENCODER, DECODER = (
     "distilbert/distilbert-base-uncased",
@@ -34,7 +35,7 @@ def _models(here):
         ENCODER: hf.DistilBertModel(
             hf.DistilBertConfig(dim=16, hidden_dim=16, n_layers=1, n_heads=2, **shared)
         ),
-        SMALL_ENCODER: hf.BertModel(
+        SMALL_ENCODER: hf.BertForMaskedLM(
             hf.BertConfig(
                 hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, **shared
             )
@@ -139,6 +140,14 @@ def test_a_text_is_padded_by_its_own_unit_alone():
     assert len(torch.stack([windows[0]["labels"] for _ in range(100)]).unique(dim=0)) == 9
 
 
+def test_the_longest_input_is_one_that_the_model_takes():
+    sizes = dict(hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1, vocab_size=9)
+    model = hf.RobertaModel(hf.RobertaConfig(max_position_embeddings=20, **sizes))
+    model(torch.full((1, longest := longest_input(model, tokenizer())), 5))
+    with pytest.raises((IndexError, RuntimeError)):
+        model(torch.full((1, longest + 1), 5))
+
+
 def test_mistakes(refusal, train, here):
     write_notes(here / "notes.csv", 12)
     command = ["text", "data.path=notes.csv", "data.text=note", "data.target=urgency"]
@@ -151,6 +160,8 @@ def test_mistakes(refusal, train, here):
     train(*language, "training.epochs=1")
     assert "use model.warm_start" in refusal(*language, "model.name=out/release")
     assert "does not exist" in refusal("out", "promts.txt", command="predict")
+    shutil.copy(here / DECODER / "model.safetensors", here / SMALL_ENCODER)
+    assert "its weights lack" in refusal(*command, f"model.name={SMALL_ENCODER}")
     torch.save({}, here / ENCODER / "pytorch_model.bin")
     (here / ENCODER / "model.safetensors").unlink()
     assert "safetensors" in refusal(*command)

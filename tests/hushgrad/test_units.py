@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from accountants import Gaussian, Ledger, SecureRandom
 from hushgrad.evaluation import ACCURACY, Measure, bounded_sums, noised_metrics
-from hushgrad.units import Units, person_name
+from hushgrad.units import Units, person_names
 
 NAMES = st.lists(st.sampled_from([b"a", b"b", b"c", b"d", b"e", b"f"]), max_size=30)
 
@@ -41,7 +41,10 @@ def test_equal_rows_have_their_own_coins_and_the_key_is_fresh():
 
 
 def test_one_id_however_it_is_typed():
-    names = [person_name(cell, "") for cell in ("AB 12 34", " ab1234", "7", "7.0", "007", "1.1", "1.10")]
+    with pytest.warns(UserWarning, match="only in letter case"):
+        names = list(
+            person_names((cell, "") for cell in ("AB 12 34", " ab1234", "7", "7.0", "007", "1.1", "1.10"))
+        )
     assert [names.index(name) for name in names] == [0, 0, 2, 2, 4, 5, 6]
 
 
