@@ -10,10 +10,9 @@ model:
 privacy:
   epsilon: 8
   delta: 1e-5
-  max_grad_norm: 1
 training:
   epochs: 1
   batch_size: 128
   learning_rate: 2e-3
   optimizer: adam
-  cooldown: 0.8
+  cooldown: 0.5

@@ -12,4 +12,4 @@ privacy:
 training:
   epochs: 3
   optimizer: adam
-  cooldown: 0.8
+  cooldown: 0.5

@@ -15,6 +15,8 @@ from hushgrad.release import Release
 
 LEARNING_RATES = {"head": 1e-2, "lora": 2e-3, "all": 3e-4}  # Adam's.
 
+_FEATURE_NORM = 5.0  # At which those rates move a score by about 1 in ten steps.
+
 
 def library(name: str = "transformers") -> Any:
     try:
@@ -124,16 +126,47 @@ def last_linear(model: nn.Module) -> nn.Linear | None:
     return next((each for each in reversed(list(model.modules())) if isinstance(each, nn.Linear)), None)
 
 
+@torch.no_grad()
+def centre_head(model: nn.Module, run_made_up: Callable[[], object]) -> Callable[[], None]:
+    """Standardise the last layer's input, without changing the model's scores. The result folds that back in.
+
+    An encoder's features are mostly the same for every text. Clipping would spend the bound on that part, and
+    a short run would end with one class for every row. The statistics come from made-up inputs alone.
+    """
+    head, seen = last_linear(model), []
+    if head is not None and head.bias is not None:
+        with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            run_made_up()
+    if head is None or not seen or any(each.dim() != 2 for each in seen):
+        return lambda: None
+    centre = (features := torch.cat(seen)).mean(0)
+    gain = _FEATURE_NORM / max(
+        float((features - centre).norm(dim=1).mean()), 1e-2 * float(centre.norm()), 1e-6
+    )
+    head.bias += head.weight @ centre
+    head.weight /= gain
+    head.register_buffer("centre", centre, persistent=False)
+    hook = head.register_forward_pre_hook(lambda layer, inputs: (inputs[0] - layer.centre) * gain)
+
+    @torch.no_grad()
+    def fold() -> None:
+        hook.remove()
+        head.weight *= gain
+        head.bias -= head.weight @ centre.to(head.weight.device)
+
+    return fold
+
+
 def suited_bound(model: nn.Module, scores: Tensor) -> float:
     """A clipping bound for a classifier, from its ``scores`` on one made-up input.
 
     Under a bound far below the gradients, right and wrong answers pull equally hard, and nothing stops the
-    model from giving every row the commonest class. This one spares a row that is about 3/4 sure and right.
+    model from giving every row the commonest class. This one spares a row that is more right than wrong.
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     grads = torch.autograd.grad(scores[0, 0] - scores[0, 1], trained, allow_unused=True)
     norm = math.hypot(*(float(grad.norm()) for grad in grads if grad is not None))
-    return float(f"{max(norm / 4, 1):.2g}") if math.isfinite(norm) else 1.0
+    return float(f"{max(norm / 2, 1):.2g}") if math.isfinite(norm) else 1.0
 
 
 def tune(model: Any, how: str, *, rank: int, new_head: bool) -> Callable[[Path], None]:

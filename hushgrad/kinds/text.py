@@ -32,7 +32,24 @@ from hushgrad.task import Kind, Request, Rows, Task, labelled, subset
 from hushgrad.units import person_names
 
 _BATCH_TOKENS = 2048
-_MADE_UP = "This is an ordinary sentence, about nothing in particular."
+_MADE_UP = (
+    "The train leaves at nine.",
+    "I could not find my keys this morning.",
+    "What a lovely garden!",
+    "Prices rose again in March.",
+    "She fixed the old radio with a spoon.",
+    "This soup is far too salty.",
+    "Please sign the form and send it back.",
+    "The dog slept all day.",
+    "We lost the match, but played well.",
+    "It was a long and tiring story.",
+    "Water boils sooner on a mountain.",
+    "Thanks for the kind letter.",
+    "Nobody came to the meeting.",
+    "A bright, quick and clever child.",
+    "The road is closed for repairs.",
+    "He hates waiting in line.",
+)
 _WORST_LOSS = 12.0  # Nats a token, on a held-out split. Guessing among 160,000 tokens costs that.
 
 
@@ -118,7 +135,16 @@ class _Text(Kind):
         config, model = self.config, self.model
         save_weights = pretrained.tune(model, self.how, rank=config.model.lora_rank, new_head=self.labelled)
 
+        fold = None
+        if self.labelled:
+            made_up = Examples(Tokens([_MADE_UP], self.tokenizer, self.most, whole=False), None)
+            inputs = [batch for _, batch in batches(made_up, len(made_up), torch.device("cpu"))]
+            fold = pretrained.centre_head(model, lambda: [_logits(model, batch) for batch in inputs])
+            parts["max_grad_norm"] = pretrained.suited_bound(model, _logits(model, inputs[0]))
+
         def save(folder: Path) -> None:
+            if fold is not None:
+                fold()
             save_weights(folder)
             self.tokenizer.init_kwargs = {
                 k: v for k, v in self.tokenizer.init_kwargs.items() if not _is_path(k)
@@ -133,10 +159,6 @@ class _Text(Kind):
             "max_length": self.most,
         }
         rate = pretrained.LEARNING_RATES[self.how]
-        if self.labelled:
-            sample = Examples(Tokens([[_MADE_UP]], self.tokenizer, self.most, whole=False), None)[0]
-            scores = _logits(model, {key: value[None] for key, value in sample.items()})
-            parts["max_grad_norm"] = pretrained.suited_bound(model, scores)
         return Task(model=model.to(device), save=save, learning_rate=rate, small=False, about=about, **parts)
 
 

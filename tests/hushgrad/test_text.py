@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 
 from hushgrad.kinds.tokens import Examples, Tokens, longest_input
+from hushgrad.pretrained import centre_head
 
 ENCODER, SMALL_ENCODER, DECODER = (
     "distilbert/distilbert-base-uncased",
@@ -138,6 +139,23 @@ def test_a_text_is_padded_by_its_own_unit_alone():
     )
     windows = Examples(Tokens([[" ".join(WORDS[2:] * 2)]], tokenizer(), 8, whole=True), None, windows=True)
     assert len(torch.stack([windows[0]["labels"] for _ in range(100)]).unique(dim=0)) == 9
+
+
+def test_centring_the_head_changes_no_score_before_or_after_it_is_folded_in():
+    model, x = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 2)), torch.randn(9, 3) + 50
+    before, inputs = model(x), []
+    fold = centre_head(model, lambda: model(x))
+    with model[1].register_forward_hook(lambda _, given, __: inputs.append(given[0])):
+        torch.testing.assert_close(model(x), before)
+    assert (inputs[0].mean(0).norm() < 1e-3, inputs[0].norm(dim=1).mean().item()) == (
+        True,
+        pytest.approx(5, rel=1e-3),
+    )
+    model[1].weight.data += 0.1
+    trained = model(x)
+    fold()
+    torch.testing.assert_close(model(x), trained, atol=1e-4, rtol=1e-4)
+    assert list(model[1].state_dict()) == ["weight", "bias"]
 
 
 def test_the_longest_input_is_one_that_the_model_takes():
