@@ -40,7 +40,7 @@ def measure(rows: int) -> tuple[float, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[20_000, 200_000, 2_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000, 1_000_000])
     print("| Rows | Time | Over the one before | Peak memory |\n|---|---|---|---|")
     before = None
     for count in parser.parse_args().rows:

@@ -4,8 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 import dpsgd
 from accountants import EpsilonDelta, Gaussian, Statement, epsilon
 from hushgrad.config import KEYS, as_dict
@@ -15,7 +13,7 @@ from hushgrad.run import Run
 from hushgrad.schema import BUILT_IN, NETWORKS
 from hushgrad.task import Task
 
-_CURVE_POINTS = 9
+_CURVE_POINTS = 8
 _HELD_OUT = "Metrics on the held-out units. They take no part in training, so this adds nothing."
 _EARLIER = "The earlier release that training started from"
 _SPLIT = "Each unit was held out or not on a secret coin of its own. The guarantee covers both kinds."
@@ -53,7 +51,7 @@ def of_training(run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | No
         seeded = statement.seeded or run.earlier.seeded
         statement = replace(statement, epsilon=total.epsilon, delta=total.delta, seeded=seeded)
         charges, worst = {_EARLIER: cost, **charges}, [total]
-    steps = np.unique(np.round(np.linspace(0, 1, _CURVE_POINTS) ** 2 * plan.steps).astype(int)).tolist()
+    steps = sorted({1, *(round(plan.steps * (i / _CURVE_POINTS) ** 2) for i in range(_CURVE_POINTS + 1))})
     return explained(statement, charges, worst, delta) | {
         "enabled": True,
         "epsilon_of_this_run": own,

@@ -147,7 +147,7 @@ def _ledger(privacy: Mapping[str, Any]) -> str:
     )
     rows = "".join(
         f"<tr><th>{escape(purpose or '')}<small>{escape(_LONG_FIGURE.sub(_shortened, event))}</small></th>"
-        f"<td>{'' if alone is None else round_up(alone, 3)}</td></tr>"
+        f"<td>{'' if alone is None else round_up(alone)}</td></tr>"
         for event, purpose, alone in lines
     )
     return (

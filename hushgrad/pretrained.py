@@ -143,16 +143,16 @@ def centre_head(model: nn.Module, run_made_up: Callable[[], object]) -> Callable
     gain = _FEATURE_NORM / max(
         float((features - centre).norm(dim=1).mean()), 1e-2 * float(centre.norm()), 1e-6
     )
-    head.bias += head.weight @ centre
-    head.weight /= gain
+    head.bias.add_(head.weight @ centre)
+    head.weight.div_(gain)
     head.register_buffer("centre", centre, persistent=False)
     hook = head.register_forward_pre_hook(lambda layer, inputs: (inputs[0] - layer.centre) * gain)
 
     @torch.no_grad()
     def fold() -> None:
         hook.remove()
-        head.weight *= gain
-        head.bias -= head.weight @ centre.to(head.weight.device)
+        head.weight.mul_(gain)
+        head.bias.sub_(head.weight @ centre.to(head.weight.device))
 
     return fold
 

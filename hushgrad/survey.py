@@ -47,7 +47,8 @@ class Terms:
         whole = calibrate(Gaussian, epsilon=budget.epsilon, delta=budget.delta)
         total = sum(_WEIGHTS[question] for question in questions)
         alone = {q: whole * math.sqrt(total / _WEIGHTS[q]) for q in Question if q in questions}
-        least = selection.threshold(columns, noise_multiplier=max(alone.values()), delta=delta)
+        typical = whole * math.sqrt(total / _WEIGHTS[Question.CATEGORIES])
+        least = selection.threshold(columns, noise_multiplier=typical, delta=delta)
         share = budget.schema_share or min(max((least / _RAREST / units) ** 2, _LEAST_SHARE), _MOST_SHARE)
         return cls({question: noise / math.sqrt(share) for question, noise in alone.items()}, delta)
 

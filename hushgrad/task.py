@@ -94,7 +94,7 @@ class Kind(ABC):
     def passes(self, starts: range, title: str) -> Iterator[int]:
         """Slow work before training. A dry run does two passes, and notes how long the rest would take."""
         if not self.dry:
-            yield from tqdm(starts, title, delay=2, leave=False)
+            yield from tqdm(starts, title, delay=2, leave=False, disable=None)
             return
         for start in starts[:2]:
             began = time.perf_counter()

@@ -6,13 +6,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike
 
-from accountants import compose, epsilon
+from accountants import Event, compose, epsilon
 from accountants.statement import round_up
 from pate.analysis import ORDERS, private_epsilon
 from pate.curator import Curator
 from pate.histograms import histograms
 
 _POINTS = 30
+_NOTHING = compose([])
 _PRIVATE = "PRIVATE: not noised, so do not publish"
 
 
@@ -40,19 +41,22 @@ def consensus(votes: ArrayLike, answered: ArrayLike | None = None) -> Figure:
     return figure
 
 
-def budget(curator: Curator, *, private: bool = False) -> Figure:
-    """Epsilon against queries, which may be published unless ``private`` adds the data-dependent figure."""
+def budget(curator: Curator, *, private: bool = False, beside: Event = _NOTHING) -> Figure:
+    """Epsilon against queries, which may be published unless ``private`` adds the data-dependent figure.
+
+    ``beside`` is what was charged to the same budget before the first query.
+    """
     delta, answered = curator.ledger.delta, np.append(0, curator.answered.cumsum())
     counts = np.unique(np.round(np.linspace(0, 1, _POINTS) ** 2 * curator.asked).astype(int))
     steps = [event for event, _ in curator.aggregator.steps()]
     spent = [
         epsilon(
-            compose(step * int(n) for step, n in zip(steps, (count, answered[count]), strict=False)),
+            compose(step * int(n) for step, n in zip(steps, (count, answered[count]), strict=False)) + beside,
             delta=delta,
         )
         for count in counts
     ]
-    whole = epsilon(curator.event, delta=delta)
+    whole = epsilon(beside + curator.event, delta=delta)
     figure, axes = _figure("Budget against queries", private=private)
     axes.axhline(
         whole,

@@ -90,6 +90,10 @@ def test_the_benchmarks_run(tmp_path):
     assert "| mlp |" in python("benchmarks/memory.py", "--workloads", "mlp", "--steps", "1")
 
 
+def test_the_table_benchmark_runs():
+    assert "| 400 |" in python("benchmarks/table_sizes.py", "--rows", "400")
+
+
 def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
     pytest.importorskip("triton")
     python("benchmarks/gpu.py", "--smoke", "--json", tmp_path / "out")

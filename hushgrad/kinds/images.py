@@ -36,6 +36,7 @@ from hushgrad.units import person_names
 
 _JOB = "ImageClassification"
 _BATCH_PIXELS = 1 << 19
+_RATE = 3e-3  # Adam's. A head's usual rate is too high for features that are not centred.
 _SHIFT = 1 / 8  # Of the side, each way.
 
 
@@ -100,7 +101,7 @@ class _Loaded:
         spool, self.path = Spool(np.uint8, side, side, 3), path
         self.labels: list[str] = []
         self.people: list[tuple[str, str | int]] = []
-        for picture in tqdm(source, "Reading images", unit="", delay=5, leave=False):
+        for picture in tqdm(source, "Reading images", unit="", delay=5, leave=False, disable=None):
             spool.extend(picture.pixels[None])
             self.labels.append(picture.label)
             self.people.append((picture.person, picture.name))
@@ -211,7 +212,7 @@ class Images(Kind):
             train=train,
             test=test,
             save=save,
-            learning_rate=pretrained.LEARNING_RATES[how] if self._backbone else 3e-3,
+            learning_rate=min(pretrained.LEARNING_RATES[how], _RATE) if self._backbone else _RATE,
             max_grad_norm=bound,
             small=self._backbone is None or head is not None,
             about=about,

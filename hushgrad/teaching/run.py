@@ -214,7 +214,7 @@ def _report(
     ]
     report = report_of(privacy, config, keys, test_accuracy=test_accuracy)
 
-    plots.budget(curator).savefig(folder / "budget.png")
+    plots.budget(curator, beside=compose(spent[:-1])).savefig(folder / "budget.png")
     shown = {
         key.replace("_", " ").capitalize(): f"{value:.4g}" if isinstance(value, float) else value
         for key, value in plan.items()
