@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -36,8 +36,8 @@ class BudgetExceeded(RuntimeError):
 class Reservation:
     """Budget set aside for ``steps`` repeats of ``event``. :meth:`Ledger.reserve` makes one."""
 
-    def __init__(self, charge: Charge, position: int) -> None:
-        self._charge, self._taken = charge, 0
+    def __init__(self, charge: Charge, position: int, taken: int = 0) -> None:
+        self._charge, self._taken = charge, taken
         self.position = position  # Among the ledger's charges.
 
     @property
@@ -182,7 +182,7 @@ class Ledger:
 
     def check(self, event: Event) -> None:
         """Raise :class:`BudgetExceeded` unless ``event`` fits beside all that is spent or reserved."""
-        self._with(Charge(event, 1, seeded=False))
+        self._with(self._current(), Charge(event, 1, seeded=False))
 
     def spend(self, event: Event, *, seeded: bool = False) -> None:
         """Charge ``event``, or raise :class:`BudgetExceeded` and record nothing."""
@@ -202,13 +202,19 @@ class Ledger:
         parts = [Charge(event, checks.whole("steps", steps, least=1), bool(seeded)) for event, steps in plans]
         checks.whole("the number of plans", len(parts), least=1)
         charge = parts[0] if len(parts) == 1 else Charge(compose(p.planned for p in parts), 1, bool(seeded))
-        with self._lock, nullcontext() if self._path is None else storage.locked(self._path):
-            record = self._with(charge._replace(people=bool(people)))
-            if self._path is not None:
-                storage.write(self._path, record)
-            self._record, position = record, len(record.charges) - 1
+        with self._lock:
+            record = self._change(lambda before: self._with(before, charge._replace(people=bool(people))))
+            position = len(record.charges) - 1
             self._own[position] = [Reservation(part, position) for part in parts]
             return list(self._own[position])
+
+    def _change(self, changed: Callable[[Record], Record]) -> Record:
+        with self._lock, nullcontext() if self._path is None else storage.locked(self._path):
+            record = changed(self._current())
+            if self._path is not None:
+                storage.write(self._path, record)
+            self._record = record
+            return record
 
     def _current(self) -> Record:
         with self._lock:
@@ -219,12 +225,12 @@ class Ledger:
                 self._record = record
             return self._record
 
-    def _with(self, charge: Charge) -> Record:
+    def _with(self, before: Record, charge: Charge) -> Record:
         """The record with ``charge`` added, if it fits."""
-        before, terms = self._current(), self._record.terms
+        terms = before.terms
         if self._path is not None and depth(charge.event) > _DEEPEST:
             raise ValueError(f"event is nested over {_DEEPEST} deep, too deep for a file; use compose()")
-        tally(charge.event), tally(charge.planned)
+        tally(charge.event), tally(charge.planned)  # These refuse an unknown event, and too many repeats.
         if (kind := neighbours(charge.event)) not in (None, terms.neighbours):
             raise ValueError(
                 f"event has {kind!r} neighbours and this ledger has {terms.neighbours!r}, and no epsilon "

@@ -2,24 +2,24 @@
 
 import json
 import math
-import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from operator import lt
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from accountants import checks, events, rdp
+from accountants import checks, durable, events, rdp
 from accountants.events import ADD_OR_REMOVE, ZERO_OUT, Event
 from accountants.filters import Filter
 
-FORMAT, FORMAT_VERSION = "hushgrad ledger", 2
+FORMAT, FORMAT_VERSION = "hushgrad ledger", 3
 ARITHMETICS = ("planned", "adaptive")
 
 _LOCK_SECONDS = 120
 _MOST_BYTES = 64 << 20
 _CHARGE_KEYS = {1: ("event", "steps", "seeded"), 2: ("event", "steps", "seeded", "people")}
+_CHARGE_KEYS[3] = _CHARGE_KEYS[2]
 _KINDS = {
     kind.__name__: kind
     for kind in (
@@ -65,10 +65,22 @@ class Charge(NamedTuple):
         return self.event * self.steps if self.steps > 1 else self.event
 
 
+Line = tuple[int, ...]  # A number of steps for each start of a run.
+
+
+class Run(NamedTuple):
+    """A plan that can be resumed; see ``accountants.runs``. This is what version 3 adds."""
+
+    position: int  # Among the charges.
+    paid: int  # Steps, with any that were charged again.
+    released: Line
+
+
 class Record(NamedTuple):
     terms: Terms
     filter: Filter | None = None  # Of an adaptive ledger, from its first charge on.
     charges: tuple[Charge, ...] = ()
+    runs: Mapping[str, Run] = {}  # Never changed in place.
 
 
 @contextmanager
@@ -93,47 +105,45 @@ def continues(record: Record, earlier: Record) -> bool:
     count = len(earlier.charges)
     if record.terms != earlier.terms or (count and record.filter != earlier.filter):
         return False
+    for name, then in earlier.runs.items():
+        now = record.runs.get(name)
+        if now is None or len(now.released) < len(then.released) or any(map(lt, now.released, then.released)):
+            return False
+    return alike(record.charges[:count], earlier.charges)
+
+
+def alike(ours: Sequence[Charge], theirs: Sequence[Charge]) -> bool:
     # A subclass of an event is read back as its base.
-    ours, theirs = record.charges[:count], earlier.charges
     return ours == theirs or [(_encoded(c.event), c.steps) for c in ours] == [
         (_encoded(c.event), c.steps) for c in theirs
     ]
 
 
-def write(path: Path, record: Record) -> None:
-    """Under the lock. When this returns the charge is on the disk, and until then the old file is whole."""
+def text_of(record: Record) -> str:
     terms = vars(record.terms) | {
         "epsilon": None if record.terms.epsilon == math.inf else record.terms.epsilon
     }
     # The oldest version that can hold it, so that programs on an older release can still share the file.
-    version = 2 if any(charge.people for charge in record.charges) else 1
+    version = 3 if record.runs else 2 if any(charge.people for charge in record.charges) else 1
     content = {"format": FORMAT, "format_version": version, **terms}
     content["filter"] = record.filter and record.filter._asdict()
     entries = (c._asdict() | {"event": _encoded(c.event)} for c in record.charges)
-    charges = ",\n".join("  " + json.dumps({key: e[key] for key in _CHARGE_KEYS[version]}) for e in entries)
-    text = f'{json.dumps(content, indent=1)[:-2]},\n "charges": [\n{charges}\n ]\n}}\n'
-    if len(text) > _MOST_BYTES:
+    lists = {"charges": [{key: entry[key] for key in _CHARGE_KEYS[version]} for entry in entries]}
+    if record.runs:
+        lists["runs"] = [{"name": name, **run._asdict()} for name, run in record.runs.items()]
+    text = json.dumps(content, indent=1)[:-2]
+    for key, items in lists.items():
+        text += f',\n "{key}": [\n' + ",\n".join("  " + json.dumps(item) for item in items) + "\n ]"
+    return text + "\n}\n"
+
+
+def write(path: Path, record: Record) -> None:
+    """Under the lock. When this returns the charge is on the disk, and until then the old file is whole."""
+    if len(text := text_of(record)) > _MOST_BYTES:
         raise ValueError(f"ledger {path} would pass {_MOST_BYTES >> 20} MiB; charge repeats as event * count")
     if path.exists() and path.stat().st_nlink > 1:
         raise ValueError(f"ledger {path} has a hard link, which would miss this charge; use a symbolic link")
-    draft = path.with_name(f"{path.name}.draft")
-    try:
-        draft.unlink(missing_ok=True)
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    durable.write_text(path, text)
 
 
 def read(path: Path) -> Record:
@@ -141,26 +151,35 @@ def read(path: Path) -> Record:
         raise FileNotFoundError(
             f"ledger {path} does not exist; restore it, or make one with Ledger(epsilon=, delta=, path=)"
         )
+    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+        raise _corrupt(path, "it is not a file of a ledger's size")
+    return parse(path.read_bytes(), path)
+
+
+def parse(text: str | bytes, source: object) -> Record:
     try:
-        if not path.is_file() or path.stat().st_size > _MOST_BYTES:
-            raise ValueError("it is not a file of a ledger's size")
-        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        content = json.loads(text, object_pairs_hook=_without_repeats)
         if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
             raise ValueError("it is not a ledger")
         version = checks.whole("format_version", content.pop("format_version", None), least=1)
         if version <= FORMAT_VERSION:
             return _record(content, version)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(
-            f"ledger {path} is corrupt ({str(error)[:200]}), and was left as it is; restore it from a "
-            "backup, since a new ledger would forget what was spent"
-        ) from None
-    raise ValueError(f"ledger {path} has format_version {version}, which is too new; upgrade hushgrad")
+        raise _corrupt(source, error) from None
+    raise ValueError(f"ledger {source} has format_version {version}, which is too new; upgrade hushgrad")
+
+
+def _corrupt(source: object, fault: object) -> ValueError:
+    return ValueError(
+        f"ledger {source} is corrupt ({str(fault)[:200]}), and was left as it is; restore it from a "
+        "backup, since a new ledger would forget what was spent"
+    )
 
 
 def _record(content: dict[str, Any], version: int) -> Record:
-    _require_keys(content, "the file", [*(field.name for field in fields(Terms)), "filter", "charges"])
-    rule, entries = content.pop("filter"), content.pop("charges")
+    lists = ["charges", "runs"] if version >= 3 else ["charges"]
+    _require_keys(content, "the file", [*(field.name for field in fields(Terms)), "filter", *lists])
+    rule, entries, runs = content.pop("filter"), content.pop("charges"), content.pop("runs", [])
     content["epsilon"] = math.inf if content["epsilon"] is None else content["epsilon"]
     terms = Terms(**content)
     if not isinstance(entries, list):
@@ -181,7 +200,21 @@ def _record(content: dict[str, Any], version: int) -> Record:
             checks.number("order", rule["order"], "a Renyi order", lambda x: x in rdp.ORDERS),
             checks.number("set_aside", rule["set_aside"], "from 0 to delta", lambda x: 0 <= x <= terms.delta),
         )
-    return Record(terms, rule, tuple(charges))
+    return Record(terms, rule, tuple(charges), _runs(runs, len(charges)))
+
+
+def _runs(entries: Any, charges: int) -> dict[str, Run]:
+    runs = {}
+    for entry in entries:
+        _require_keys(entry, "a run", ["name", *Run._fields])
+        if not isinstance(entry["name"], str) or entry["name"] in runs:
+            raise ValueError("a run's name is not text, or is repeated")
+        released = tuple(checks.whole("released", steps, least=0) for steps in entry["released"])
+        position = checks.whole("position", entry["position"], least=0, most=charges - 1)
+        runs[entry["name"]] = Run(
+            position, checks.whole("paid", entry["paid"], least=sum(released)), released
+        )
+    return runs
 
 
 def _encoded(value: Any) -> Any:

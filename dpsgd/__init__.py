@@ -1,9 +1,20 @@
 """Differentially private SGD for any PyTorch model."""
 
+from dpsgd import callbacks
 from dpsgd.batchnorm import replace_batchnorm
 from dpsgd.clipping.engine import clipped_grad_sum
-from dpsgd.errors import SlowPathWarning, UnsafeModel
+from dpsgd.errors import CheckpointError, RankLost, SlowPathWarning, UnsafeModel
 from dpsgd.explanation import explain
 from dpsgd.trainer import Trainer
 
-__all__ = ["SlowPathWarning", "Trainer", "UnsafeModel", "clipped_grad_sum", "explain", "replace_batchnorm"]
+__all__ = [
+    "CheckpointError",
+    "RankLost",
+    "SlowPathWarning",
+    "Trainer",
+    "UnsafeModel",
+    "callbacks",
+    "clipped_grad_sum",
+    "explain",
+    "replace_batchnorm",
+]

@@ -8,6 +8,14 @@ class UnsafeModel(ValueError):
     """The model cannot be trained with a true guarantee. It has been left as it was."""
 
 
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be read, written or resumed. What was on the disk has been left whole."""
+
+
+class RankLost(RuntimeError):
+    """Another rank has died, or did not answer in time. The step was not taken."""
+
+
 class SlowPathWarning(UserWarning):
     """A slower route is in use. The result and the guarantee are unchanged."""
 

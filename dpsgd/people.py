@@ -1,5 +1,6 @@
 """Which rows belong to which person."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,6 +37,10 @@ class People:
 
     def __len__(self) -> int:
         return len(self._counts)
+
+    def digest(self) -> str:
+        """Of which rows go together."""
+        return hashlib.sha256(np.concatenate([self._counts, self._rows]).astype("<i8").tobytes()).hexdigest()
 
     def rows_of(self, people: Tensor, rng: SecureRandom) -> list[Tensor]:
         """For each number of rows k, the (people, k) rows of those who bring that many."""

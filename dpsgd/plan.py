@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from accountants import Event, Gaussian, Poisson, SecureRandom, calibrate, check
 from accountants.calibration import steps_in
 from dpsgd.clipping.sums import check_clipping, check_max_grad_norm
 from dpsgd.noise import noised_mean_
+
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,17 @@ class Plan:
     def sample(self, rows: int, rng: SecureRandom) -> Tensor:
         return torch.from_numpy(rng.poisson_sample(rows, sample_rate=self.sample_rate))
 
-    def privatise_(self, sums: Sequence[Tensor], rng: SecureRandom) -> None:
+    def privatise_(self, sums: Sequence[Tensor], rng: SecureRandom, *, rank: int = 0, ranks: int = 1) -> None:
+        """With several ``ranks``, the results must then be added up over all of them.
+
+        Privacy:
+            Each value is noised in full by exactly one rank, so the total has the noise of one process.
+        """
+        parts = list(sums)
+        for i, total in enumerate(sums if ranks > 1 else ()):
+            size = math.ceil(len(total) / ranks / _ALIGNMENT) * _ALIGNMENT
+            before, parts[i], after = total.tensor_split([rank * size, (rank + 1) * size])
+            torch._foreach_div_([before, after], self.batch_size)
         # The expected batch size: the realised one depends on the data.
-        noised_mean_(sums, std=self.noise_multiplier * self.max_grad_norm, divisor=self.batch_size, rng=rng)
+        std = self.noise_multiplier * self.max_grad_norm
+        noised_mean_([part for part in parts if len(part)], std=std, divisor=self.batch_size, rng=rng)

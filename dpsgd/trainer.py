@@ -1,23 +1,28 @@
 """The private training loop."""
 
-import inspect
 import math
+import os
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 from tqdm.auto import tqdm
 
 from accountants import Ledger, SecureRandom, Statement, checks
-from accountants.ledger import MIXED_UNITS, Reservation
+from accountants.ledger import MIXED_UNITS
 from accountants.statement import round_up
+from dpsgd import arguments
+from dpsgd import callbacks as hooks
+from dpsgd.averaging import Average
 from dpsgd.batches import Batch
+from dpsgd.checkpoints import Folder
 from dpsgd.clipping.doubts import Doubts
 from dpsgd.clipping.engine import Clipper, check_physical_batch_size
 from dpsgd.clipping.forward import LossFn
@@ -25,8 +30,17 @@ from dpsgd.clipping.guard import check_model
 from dpsgd.clipping.replay import Graphs, Replayer, check_cuda_graphs
 from dpsgd.clipping.sums import ClippedSum
 from dpsgd.datasets import Reader
+from dpsgd.errors import RankLost
+from dpsgd.fingerprints import Data
+from dpsgd.interrupts import Interrupts
+from dpsgd.learner import Learner
 from dpsgd.people import ROWS_PER_UNIT, People
 from dpsgd.plan import Plan
+from dpsgd.progress import Progress
+from dpsgd.ranks import RANK_TIMEOUT, Ranks
+from dpsgd.shards import Draw, State, draw
+
+WORKINGS = "Checkpoints and logs, which must stay private, and the run's processes with their network."
 
 
 class Trainer:
@@ -58,6 +72,14 @@ class Trainer:
             its batch, and their mean gradient is clipped as one example.
         cuda_graphs: Replay the clipping as a CUDA graph, for a small model whose examples have one shape.
             ``loss_fn`` then runs only a few times, so it must do the same thing at every step.
+        checkpoint: A private folder for checkpoints. If it holds one, the run goes on from it.
+        checkpoint_every: In steps. The default is about a minute. Ctrl-C and SIGTERM write one too.
+        data_id: Text that identifies the rows, to compare on a resume and between ranks without reading them.
+        callbacks: Functions of the trainer to call after each step, or those of :mod:`dpsgd.callbacks`.
+        ema_decay: Keep a moving average of the weights, for :meth:`averaged`.
+        distributed: Whether to train together with the other processes of torchrun or ``torch.distributed``.
+            Each is given the same arguments and the whole data set, and ``batch_size`` is their total.
+        rank_timeout: The seconds to wait for another rank, before raising ``RankLost``.
 
     Privacy:
         All the weights that the run passes through are together (epsilon, delta)-DP under adding or
@@ -99,15 +121,24 @@ class Trainer:
         clipping: str = "flat",
         views: int = 1,
         cuda_graphs: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
+        data_id: str | None = None,
+        callbacks: Sequence[hooks.Callback | Callable[["Trainer"], Any]] = (),
+        ema_decay: float | None = None,
+        distributed: bool = True,
+        rank_timeout: float = RANK_TIMEOUT,
     ) -> None:
         check_model(model, loss_fn)
-        _check_optimizer(optimizer)
-        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        arguments.check_optimizer(optimizer)
+        average = None if ema_decay is None else Average(ema_decay)
+        self._learner = Learner(model, optimizer, scheduler, average, hooks.checked(callbacks))
         self._loss_fn, self._reader = loss_fn, Reader(dataset, checks.whole("views", views, least=1))
         rows_per_unit = checks.whole("rows_per_unit", rows_per_unit, least=1)
         self._people = None if unit_ids is None else People(unit_ids, self._reader.size, rows_per_unit)
         self._size = self._reader.size if self._people is None else len(self._people)
-        if not set(map(id, self._trained().values())) & set(map(id, model.parameters())):
+        trained = self._learner.trained()
+        if not set(map(id, trained.values())) & set(map(id, model.parameters())):
             raise ValueError(
                 "optimizer holds no trainable parameter of model; build it from model.parameters()"
             )
@@ -120,7 +151,7 @@ class Trainer:
         delta = checks.positive_delta(delta)
         self._seed = None if seed is None else checks.whole("seed", seed, least=0)
         self._physical_batch_size = check_physical_batch_size(physical_batch_size)
-        self._plan = Plan.make(
+        plan = Plan.make(
             units=self._size if units is None else units,
             batch_size=batch_size,
             max_grad_norm=max_grad_norm,
@@ -131,22 +162,66 @@ class Trainer:
             noise_multiplier=noise_multiplier,
             delta=delta,
         )
-        self._graphs = (
-            Graphs(self._trained(), self._plan.batch_size) if check_cuda_graphs(cuda_graphs) else None
+        self._graphs = Graphs(trained, plan.batch_size) if check_cuda_graphs(cuda_graphs) else None
+        ledger = ledger if ledger is not None else Ledger(epsilon=epsilon or math.inf, delta=delta)
+        arguments.check_scheduler(scheduler)
+        self._checkpoint_every = arguments.check_interval(checkpoint, checkpoint_every)
+        folder, device = (
+            None if checkpoint is None else Folder(checkpoint),
+            next(iter(trained.values())).device,
         )
-        self._ledger = ledger if ledger is not None else Ledger(epsilon=epsilon or math.inf, delta=delta)
-        self._ledger.check(self._plan.event)
-        _check_scheduler(scheduler)
-        checks.warn_of_large_delta(self._ledger.delta, self._plan.units)
-        self._doubts = Doubts()
-        self._reservation: Reservation | None = None
+        data = Data(dataset, self._people, data_id, device)
+        self._ranks = Ranks(
+            join=checks.one_of("distributed", distributed, (True, False)),
+            timeout=checks.number("rank_timeout", rank_timeout, "from 1 to 1e6", lambda x: 1 <= x <= 1e6),
+        )
+        self._ranks.choose_backend(device)
+        terms = {"epsilon": None if epsilon is None else float(epsilon), "delta": delta} | asdict(plan)
+        terms |= {
+            "noise_multiplier": plan.noise_multiplier if epsilon is None else None,
+            "seed": seed is not None,
+            "unit_ids": self._people is not None,
+            "rows_per_unit": None if self._people is None else rows_per_unit,
+        }
+        self._progress = Progress(plan, terms, ledger, self._learner, self._ranks)
+        self._progress.open(folder, data)
+        checks.warn_of_large_delta(ledger.delta, plan.units)
+        self._doubts, self._interrupts = Doubts(), Interrupts()
+        self._unstarted = list(self._learner.callbacks)
         self._rng: SecureRandom
+        if self.steps_taken == self.steps:  # A crash may have come between the checkpoint and its release.
+            self._finish()
+
+    @property
+    def model(self) -> nn.Module:
+        return self._learner.model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self._learner.model = model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._learner.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        self._learner.optimizer = optimizer
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        """One that is assigned after a resume gets its state from the checkpoint."""
+        return self._learner.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: LRScheduler | None) -> None:
+        self._learner.assign(scheduler)
 
     # Read-only, since changing one of these alone would make epsilon false.
 
     @property
     def ledger(self) -> Ledger:
-        return self._ledger
+        return self._progress.ledger
 
     @property
     def noise_multiplier(self) -> float:
@@ -167,60 +242,79 @@ class Trainer:
 
     @property
     def steps_taken(self) -> int:
-        return self._reservation.taken if self._reservation else 0
+        return self._progress.taken
+
+    @property
+    def rank(self) -> int:
+        """0 in a single process. Only rank 0 should write or publish."""
+        return self._ranks.rank
 
     def step(self) -> None:
         """Sample, clip, charge, add noise and update. A step past the plan raises ``BudgetExceeded``.
 
         Nothing is returned, because the loss and the size of the sample are private.
         """
-        _check_scheduler(self.scheduler)
-        if self._reservation is None:
-            self._start_stream(position := len(self._ledger.charges))
-        else:
-            self._reservation.require_step()
-        self._drop_gradients()  # To free their memory.
-        parameters = self._trained()
-        sums = self._clipped_sums(parameters)
-
-        # Reserved only now, so that a model that is refused has cost nothing.
-        if self._reservation is None:
-            self._reservation = self._ledger.reserve(
-                self._plan.step_event,
-                steps=self._plan.steps,
-                seeded=self._seed is not None,
-                people=self._people is not None,
-            )
-            if (
-                self._seed is not None and self._reservation.position != position
-            ):  # Another program was first.
-                self._start_stream(self._reservation.position)
-                sums = self._clipped_sums(parameters)
-        self._reservation.spend()
-        self._plan.privatise_(sums.buffers, self._rng)
-        self._drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
-        _set_gradients(list(parameters.values()), list(sums.totals.values()))
-        self.optimizer.step()
-        if self.scheduler is not None:
-            self.scheduler.step()
+        arguments.check_scheduler(self.scheduler)
+        self._require_own_weights("step")
+        self._learner.require_scheduler()
+        progress = self._progress
+        if progress.reservation is not None:
+            progress.reservation.require_step()
+        with self._patiently():
+            self._update()
+            hooks.run_after_step(self._learner.callbacks, self)
+            if finished := self.steps_taken == self.steps:
+                self._finish()
+            else:
+                progress.save_if_due(self._checkpoint_every)
+            if self._interrupts.caught and (finished or self._ranks.count == 1):
+                progress.save_if_new()
+                self._interrupts.deliver(self._interrupts.caught)
 
     def fit(self, *, progress: bool = True) -> None:
         """Take the remaining steps, with a bar that shows the time left and the epsilon spent."""
-        if self._reservation is not None:
-            self._reservation.require_step()
-        with tqdm(total=self.steps, initial=self.steps_taken, unit="step", disable=not progress) as bar:
+        if self._progress.started and self._progress.reservation is not None:
+            self._progress.reservation.require_step()
+        progress = progress and self._ranks.leads
+        bar = tqdm(total=self.steps, initial=self.steps_taken, unit="step", disable=not progress)
+        with bar, self._patiently():
             due = 0.0
             while self.steps_taken < self.steps:
                 self.step()
                 now = time.monotonic()
                 if progress and (now >= due or self.steps_taken == self.steps):
-                    bar.set_postfix_str(f"epsilon {round_up(self._ledger.epsilon(), 3)}", refresh=False)
+                    bar.set_postfix_str(f"epsilon {round_up(self.ledger.epsilon(), 3)}", refresh=False)
                     due = now + max(0.2, 100 * (time.monotonic() - now))  # Accounting gets 1% of the time.
                 bar.update()
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within this block the model holds the moving average of its weights, if ``ema_decay`` was given."""
+        average = self._learner.average
+        return nullcontext() if average is None else average.swapped_in(self._learner.held())
+
+    def save(self) -> None:
+        """Write a checkpoint now. On the other ranks this does nothing."""
+        self._require_own_weights("save")
+        if not self._progress.saves:
+            raise ValueError("checkpoint was not given; give Trainer a folder for checkpoints")
+        self._progress.save()
+
+    def release(self) -> Statement:
+        """Call this on rank 0 before anything from an unfinished run is published. The last step does it.
+
+        Privacy:
+            It writes a checkpoint, and notes on the ledger that these steps may have been seen. Resuming from
+            an earlier checkpoint is then a new charge.
+        """
+        self._require_own_weights("release")
+        self._progress.release()
+        return self.statement()
+
     def statement(self) -> Statement:
         """The guarantee for everything on the ledger. This run counts in full, even if it stopped early."""
-        statement = self._ledger.statement(units=self._plan.units)
+        statement = self.ledger.statement(units=self._plan.units)
+        if self._progress.saves or self._ranks.count > 1:
+            statement = replace(statement, not_covered=(*statement.not_covered, WORKINGS))
         if self._people is None:
             # On a ledger whose unit is a person, this run's number of rows is not a number of people.
             note = f"The number of rows in this run, {self._plan.units}, is treated as public."
@@ -233,23 +327,82 @@ class Trainer:
         unreserved = (MIXED_UNITS,) if statement.charges and not statement.people else ()
         return replace(statement, people=True, notes=(*statement.notes, *unreserved, note))
 
-    def _start_stream(self, position: int) -> None:
-        """Runs that share a ledger must not share noise or samples, even if they share a seed."""
-        self._rng = SecureRandom(seed=self._seed, stream=f"run {position}")
+    @property
+    def _plan(self) -> Plan:
+        return self._progress.plan
 
-    def _held(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+    def _update(self) -> None:
+        progress, ranks, first = self._progress, self._ranks, not self._progress.started
+        if progress.resumed:
+            progress.start()
+        if first:
+            self._rng = SecureRandom(seed=self._seed, stream=(stream := progress.stream()))
+        self._drop_gradients()  # To free their memory.
+        parameters = self._learner.trained()
+        with self._saving_if_a_rank_is_lost():
+            sums = self._clipped_sums(parameters)
+            # Reserved only now, so that a model that is refused has cost nothing.
+            if not progress.started:
+                ranks.from_each(lambda: None)
+                progress.start()
+                if self._seed is not None and progress.stream() != stream:  # Another program was first.
+                    self._rng = SecureRandom(seed=self._seed, stream=progress.stream())
+                    sums = self._clipped_sums(parameters)
+            while self._unstarted:
+                self._unstarted[0].start(self)
+                del self._unstarted[0]
+            self._plan.privatise_(sums.buffers, self._rng, rank=ranks.rank, ranks=ranks.count)
+            ranks.sum_(sums.buffers)
+        assert progress.reservation is not None
+        progress.reservation.spend()
+        self._drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
+        _set_gradients(list(parameters.values()), list(sums.totals.values()))
+        self.optimizer.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        if self._learner.average is not None:
+            self._learner.average.update(parameters, self.steps_taken)
+
+    def _finish(self) -> None:
+        if self._progress.saves:
+            self._ranks.from_lead(self._progress.release)
+            self._progress.let_go()
+
+    def _patiently(self) -> AbstractContextManager[None]:
+        return self._interrupts.deferred() if self._progress.saves else nullcontext()
+
+    @contextmanager
+    def _saving_if_a_rank_is_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except RankLost:
+            if not self._ranks.on_nccl:  # There a copy from the GPU could wait behind the lost reduction.
+                self._progress.save_if_new()
+            raise
+
+    def _require_own_weights(self, method: str) -> None:
+        self._progress.require_current()
+        if self._learner.average is not None and self._learner.average.applied:
+            raise RuntimeError(f"{method}() was called inside averaged(); call it before or after that block")
 
     def _drop_gradients(self) -> None:
-        for parameter in self._held():
-            parameter.grad = None
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
-    def _trained(self) -> dict[str, Tensor]:
-        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        unique = {id(parameter): parameter for parameter in self._held() if parameter.requires_grad}
-        return {names.get(key, f"optimizer[{i}]"): p for i, (key, p) in enumerate(unique.items())}
+    def _draw(self, parameters: dict[str, Tensor]) -> Draw | None:
+        """The ranks' sample. They also agree here to stop, if any of them has caught a signal."""
+        if self._ranks.count == 1:
+            return None
+        state = State.of(self.model, self.optimizer, parameters, self.steps_taken)
+        drawn = draw(self._plan, self._size, self._rng, self._ranks, self._interrupts.caught, state)
+        if drawn.signal:
+            self._ranks.from_lead(self._progress.save_if_new)
+            self._interrupts.deliver(drawn.signal)
+        return drawn
 
     def _clipped_sums(self, parameters: dict[str, Tensor]) -> ClippedSum:
+        drawn = self._draw(parameters) if parameters else None
         clipper = (Clipper if self._graphs is None else partial(Replayer, self._graphs))(
             self.model,
             self._loss_fn,
@@ -259,9 +412,11 @@ class Trainer:
             rng=self._rng,
             physical_batch_size=self._physical_batch_size,
             doubts=self._doubts,
+            python_key=drawn.python_key if drawn else None,
         )
-        sample, devices = self._plan.sample(self._size, self._rng), clipper.devices
+        sample = drawn.units if drawn else self._plan.sample(self._size, self._rng)
         groups = [sample] if self._people is None else self._people.rows_of(sample, self._rng)
+        devices = clipper.devices
 
         def read() -> Iterator[Batch]:
             return (b.to(devices[0]) for rows in groups for b in self._reader.read(rows, self._rng, devices))
@@ -278,25 +433,3 @@ def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
         copies += [] if alike else [(grad, mean)]
     if copies:
         torch._foreach_copy_([grad for grad, _ in copies], [mean for _, mean in copies])
-
-
-def _check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer")
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
-    if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
-        raise TypeError(
-            f"optimizer is {type(optimizer).__name__}, which needs more than a dense gradient; "
-            "use one such as SGD or Adam"
-        )
-
-
-def _check_scheduler(scheduler: object) -> None:
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise TypeError(
-            "scheduler is ReduceLROnPlateau, which needs a metric; leave it out, and step it yourself "
-            "between calls to trainer.step() with a metric from public data"
-        )
-    if scheduler is not None and not callable(getattr(scheduler, "step", None)):
-        raise TypeError(f"scheduler is a {type(scheduler).__name__}; it must have a step() method")

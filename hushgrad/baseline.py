@@ -1,10 +1,14 @@
 """Ordinary training, with no privacy, to compare with."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import numpy as np
 import torch
 from tqdm.auto import trange
 
 from accountants import SecureRandom
+from dpsgd.averaging import Average
+from dpsgd.clipping.engine import trainable
 from dpsgd.global_rngs import secret_torch_rngs
 from hushgrad.batching import batches
 from hushgrad.run import Run
@@ -23,16 +27,24 @@ def step(run: Run, task: Task, optimizer: torch.optim.Optimizer, rows: np.typing
     optimizer.step()
 
 
-def fit(run: Run, task: Task) -> None:
-    """As many steps as the private run would take, on shuffled batches of the same share of the rows."""
+def fit(run: Run, task: Task) -> AbstractContextManager[None]:
+    """As many steps as the private run would take, on shuffled batches of the same share of the rows.
+
+    The result puts any moving average in place of the weights.
+    """
+    decay, weights = run.config.training.ema_decay, trainable(task.model)
+    average = Average(decay) if decay else None
     optimizer, count = run.optimizer(task), len(task.train.dataset)
     scheduler, size = run.scheduler(optimizer), max(round(run.plan.sample_rate * count), 1)
     with secret_torch_rngs(SecureRandom(seed=run.config.seed, stream="baseline"), [run.device]):
         order = np.zeros(0, np.intp)
-        for _ in trange(run.plan.steps, unit="step"):
+        for taken in trange(run.plan.steps, unit="step"):
             if len(order) < size:
                 order = np.append(order, torch.randperm(count).numpy())
             step(run, task, optimizer, order[:size])
             order = order[size:]
             if scheduler is not None:
                 scheduler.step()
+            if average is not None:
+                average.update(weights, taken + 1)
+    return average.swapped_in(weights) if average else nullcontext()

@@ -10,9 +10,10 @@ from hushgrad.errors import UserError
 from hushgrad.survey import Terms
 from hushgrad.task import Kind
 
-TRAINING = "Training"
+TRAINING, METRICS = "Training", "Metrics on the held-out units"
 
 _SMALLEST_BATCH = 32
+_METRICS_SHARE = 1 / 16  # Of the precision, which adds about 3% to the noise of training.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,9 @@ class Plan:
     steps: int
     noise_multiplier: float = 0.0
     terms: Terms | None = None  # None if privacy is off.
+    # On a shared ledger, held-out metrics are a charge like any other. The ledger knows nothing of the split,
+    # and a unit that was held out here may be trained on elsewhere.
+    metrics_noise: float | None = None
 
     @classmethod
     def make(cls, kind: Kind) -> "Plan":
@@ -38,6 +42,9 @@ class Plan:
             return plan
         try:
             plan = replace(plan, terms=Terms.make(kind.questions, privacy, units=units, columns=kind.columns))
+            if privacy.ledger is not None and kind.units.holdout:
+                whole = calibrate(Gaussian, epsilon=privacy.epsilon, delta=privacy.delta)
+                plan = replace(plan, metrics_noise=whole / math.sqrt(_METRICS_SHARE))
             noise = calibrate(
                 lambda noise: replace(plan, noise_multiplier=noise).event(),
                 epsilon=privacy.epsilon,
@@ -57,7 +64,11 @@ class Plan:
         """In the ledger's order, with what each is for."""
         step = Poisson(self.sample_rate, Gaussian(self.noise_multiplier))
         steps = self.steps if steps is None else steps
-        return {**(self.terms.charges if self.terms else {}), TRAINING: step if steps == 1 else step * steps}
+        return {
+            **(self.terms.charges if self.terms else {}),
+            TRAINING: step if steps == 1 else step * steps,
+            **({METRICS: Gaussian(self.metrics_noise)} if self.metrics_noise else {}),
+        }
 
     def event(self, steps: int | None = None) -> Event:
         return compose(self.charges(steps).values())

@@ -11,6 +11,7 @@ from hushgrad.imports import public_name
 from hushgrad.report import PUBLIC_KEYS, explained, not_covered
 from hushgrad.run import Run
 from hushgrad.schema import BUILT_IN, NETWORKS
+from hushgrad.shared_ledger import SharedLedger
 from hushgrad.task import Task
 
 _CURVE_POINTS = 8
@@ -19,7 +20,10 @@ _EARLIER = "The earlier release that training started from"
 _SPLIT = "Each unit was held out or not on a secret coin of its own. The guarantee covers both kinds."
 
 
-def of_training(run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | None) -> dict[str, Any]:
+def of_training(
+    run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | None, shared: SharedLedger | None = None
+) -> dict[str, Any]:
+    """``held_out`` is a charge that runs in parallel with the plan."""
     plan, config = run.plan, run.config
     if trainer is None:
         nothing = Statement(epsilon=math.inf, delta=0.0, units=None, charges=(), seeded=False, not_covered=())
@@ -37,12 +41,15 @@ def of_training(run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | No
     charges, delta = plan.charges(), config.privacy.delta
     if trainer.ledger.charges != tuple(charges.values()):
         raise RuntimeError("the ledger differs from the plan, so nothing is released; please report this")
-    statement = trainer.statement()
+    statement, split = trainer.statement(), bool(run.kind.units.holdout)
+    notes = (
+        (_SPLIT,) * split + (run.earlier.notes if run.earlier else ()) + (shared.notes() if shared else ())
+    )
     statement = replace(
         statement,
         units=run.kind.declared_units,
-        notes=statement.notes + (_SPLIT,) * bool(held_out) + (run.earlier.notes if run.earlier else ()),
-        not_covered=not_covered(config.data.name, public_test=not held_out),
+        notes=statement.notes + notes,
+        not_covered=not_covered(config.data.name, public_test=not split),
     )
     own, worst = statement.epsilon, [plan.event(), *([held_out] if held_out else [])]
     charges |= {_HELD_OUT: held_out} if held_out else {}
@@ -55,6 +62,7 @@ def of_training(run: Run, trainer: dpsgd.Trainer | None, held_out: Gaussian | No
     return explained(statement, charges, worst, delta) | {
         "enabled": True,
         "epsilon_of_this_run": own,
+        **({"ledger": shared.claim()} if shared else {}),
         "noise_multiplier": trainer.noise_multiplier,
         "sample_rate": trainer.sample_rate,
         "steps": trainer.steps,

@@ -1,6 +1,7 @@
 """The command line. torch is imported only once the arguments have passed, so mistakes are quick."""
 
 import io
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -18,7 +19,7 @@ from hushgrad.config import (
     presets,
 )
 from hushgrad.errors import UserError
-from hushgrad.output import check_out
+from hushgrad.output import SAVED_CONFIG, check_out
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -60,13 +61,27 @@ def _settings(source: str, overrides: list[str] | None, default: str) -> tuple[s
     return source, overrides or []
 
 
-def _checked(out: Path | None, *, overwrite: bool, dry_run: bool) -> Path | None:
+def _checked(out: Path | None, *, overwrite: bool, dry_run: bool, resume: bool = False) -> Path | None:
     """The folder to write, or None for a dry run."""
     if out is None and not dry_run:
         raise UserError("--out is missing; give a folder for the results, or use --dry-run")
-    if out is not None:
-        check_out(out := out.expanduser(), overwrite=overwrite)
-    return None if dry_run else out
+    if out is not None and _leads():
+        check_out(out.expanduser(), overwrite=overwrite, resume=resume)
+    return None if dry_run or out is None else out.expanduser()
+
+
+def _leads() -> bool:
+    return not _among_ranks() or os.environ["RANK"] == "0"
+
+
+def _among_ranks() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= set(os.environ)
+
+
+def _saved_config(out: Path | None) -> str | None:
+    """Of the run in ``out``, finished or not."""
+    places = (out.expanduser() / each for each in (SAVED_CONFIG, "private/config.yaml") if out)
+    return next((str(path) for path in places if path.is_file()), None)
 
 
 @app.command(
@@ -75,22 +90,34 @@ def _checked(out: Path | None, *, overwrite: bool, dry_run: bool) -> Path | None
 )
 def train(
     out: Annotated[Path | None, _OUT] = None,
-    source: Annotated[str, _source("train")] = DEFAULT_PRESET,
+    source: Annotated[str | None, _source("train")] = None,
     overrides: Overrides = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Go on with the unfinished run in DIR, or start if there is none."),
+    ] = False,
 ) -> None:
-    """Train a model by DP-SGD, and write what may be published to DIR/release."""
-    config = load_config(*_settings(source, overrides, DEFAULT_PRESET))
-    folder = _checked(out, overwrite=overwrite, dry_run=dry_run)
+    """Train a model by DP-SGD, and write what may be published to DIR/release.
+
+    The default preset is digits, or with --resume the settings of the run in DIR. For several processes, use
+    torchrun --nproc-per-node N -m hushgrad train.
+    """
+    saved = _saved_config(out) if resume else None
+    if resume and out and not (source or saved):
+        raise UserError(f"--out is {out}, which has no run to resume; check it, or name a preset or a config")
+    default = saved or DEFAULT_PRESET
+    config = load_config(*_settings(source or default, overrides, default))
+    folder = _checked(out, overwrite=overwrite, dry_run=dry_run, resume=resume)
     if folder is None:
         from hushgrad.dry_run import show_plan
 
-        return show_plan(config)
+        return show_plan(config) if _leads() else None
 
     from hushgrad.train import train
 
-    train(config, folder, overwrite=overwrite)
+    train(config, folder, overwrite=overwrite, resume=resume)
 
 
 @app.command(
@@ -108,6 +135,8 @@ def pate(
 
     After an interruption, the same command goes on from the teachers that had finished.
     """
+    if _among_ranks():
+        raise UserError("hushgrad pate uses one process; run it without torchrun, and set teachers.jobs")
     config = load_pate_config(*_settings(source, overrides, DEFAULT_PATE_PRESET))
     folder = _checked(out, overwrite=overwrite, dry_run=dry_run)
 
@@ -229,7 +258,8 @@ def _fail(message: object) -> NoReturn:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    if _leads():
+        print(f"warning: {message}", file=sys.stderr)
 
 
 def main(arguments: list[str] | None = None) -> None:

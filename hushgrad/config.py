@@ -148,6 +148,8 @@ def _load(command: _Command, source: str | Path, overrides: Sequence[str]) -> An
 def _check_relevance(command: _Command, config: Config | PateConfig) -> None:
     """A key that was silently ignored could be ``data.unit``."""
     kind = config.data.name
+    if config.privacy.ledger_epsilon is not None and config.privacy.ledger is None:
+        raise UserError("privacy.ledger_epsilon is set, but privacy.ledger is empty; name the ledger's file")
     for key, value in as_dict(config).items():
         field = command.keys[key]
         if (only := field.metadata["only"]) and kind not in only and value != _plain(field.default):

@@ -21,6 +21,7 @@ from dpsgd.people import People
 from hushgrad import baseline
 from hushgrad.run import Run
 from hushgrad.schema import Config
+from hushgrad.shared_ledger import SharedLedger
 from hushgrad.survey import Survey
 from hushgrad.task import Task
 
@@ -31,7 +32,11 @@ _SCORED_ROWS = 32
 def show_plan(config: Config) -> None:
     began = time.perf_counter()
     run = Run(config)
-    run.kind.dry = True
+    run.kind.dry, shared = True, None
+    if config.privacy.ledger is not None and config.privacy.enabled:
+        flags = {"seeded": config.seed is not None, "people": run.kind.units.people}
+        shared = SharedLedger(config.privacy, None, **flags)
+        shared.check("a dry run", run.plan.event())
     task = run.task(Survey(run.plan.terms))
     seconds = time.perf_counter() - began + run.kind.skipped_seconds
     with run.running("a trial of the model"):
@@ -41,6 +46,8 @@ def show_plan(config: Config) -> None:
         lines["Warm start"] = (
             f"adds epsilon {round_up(run.earlier.cost.epsilon)} and delta {run.earlier.cost.delta!r}"
         )
+    if shared:
+        lines["Ledger"] = f"{shared.line()}, and this run fits"
     print_plan(lines | {"Time": f"about {duration(seconds)} on {run.device}"})
 
 

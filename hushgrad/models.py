@@ -1,5 +1,6 @@
 """The built-in networks, and the user's own."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from accountants import SecureRandom
 from dpsgd.clipping.forward import LossFn
 from dpsgd.global_rngs import secret_torch_rngs
+from dpsgd.ranks import launched
 from hushgrad import imports
 from hushgrad.data import CLASSES, SIDES
 from hushgrad.errors import UserError, suggest
@@ -109,8 +111,11 @@ def classifier(name: str, *, inputs: int, hidden: int, outputs: int = CLASSES) -
 
 def choose_device(name: str, key: str = "training.device") -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, index = name.partition(":")
-    if kind != "cpu" and int(index or 0) >= torch.get_device_module(kind).device_count():
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and launched() and (cards := torch.cuda.device_count()):
+        torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % cards)
+        return torch.device("cuda", index)
+    kind, _, number = name.partition(":")
+    if kind != "cpu" and int(number or 0) >= torch.get_device_module(kind).device_count():
         raise UserError(f"{key} is {name}, which this machine does not have; use auto")
-    return torch.device(kind, int(index)) if index else torch.device(kind)
+    return torch.device(kind, int(number)) if number else torch.device(kind)

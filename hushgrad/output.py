@@ -11,17 +11,54 @@ from hushgrad.errors import UserError
 _PARTS = ("private", "release")  # In this order, so that a release is always a finished run.
 _MARKS = ("release/report.json", "private/config.yaml")
 
+UNFINISHED = "private/unfinished"
+MEMO, SAVED_CONFIG, _LOCK = (f"{UNFINISHED}/{name}" for name in ("run.json", "config.yaml", "run.lock"))
 
-def check_out(out: Path, *, overwrite: bool) -> None:
+
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """The system frees the lock if its holder dies."""
+    import filelock  # Slow to import.
+
+    lock = filelock.FileLock(out / _LOCK, timeout=1)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(
+            f"--out is {out}, which another process is using; wait for it, end it, or give another folder"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_out(out: Path, *, overwrite: bool, resume: bool = False, locked_by_us: bool = False) -> None:
     """Refuse a folder in which finishing a run would destroy something unasked."""
     if out.exists() and not out.is_dir():
         raise UserError(f"--out is {out}, which is a file; give a folder")
     held = [part for part in _PARTS if (out / part).exists() or (out / part).is_symlink()]
+    if (out / _LOCK).exists() and not locked_by_us:
+        with locked(out):
+            pass
+    if (out / MEMO).exists():
+        if overwrite or resume:
+            return
+        raise UserError(
+            f"--out is {out}, which holds an unfinished run; go on with hushgrad train --resume, or drop it "
+            "with --overwrite"
+        )
+    if (
+        "private" in held
+        and (out / "private").is_dir()
+        and set((out / "private").iterdir()) <= {out / UNFINISHED}
+    ):
+        held.remove("private")  # From a run that was killed before its first step.
     if not held:
         return
     if not any((out / mark).is_file() for mark in _MARKS):
         raise UserError(f"--out is {out}, whose {held[0]}/ is not from a hushgrad run; give another folder")
-    if not overwrite:
+    if not (overwrite or resume):
         raise UserError(f"--out is {out}, which already holds a run; give another folder, or add --overwrite")
 
 
@@ -49,7 +86,7 @@ def staged(out: Path, *, overwrite: bool) -> Iterator[Path]:
     # The budget is spent by now, so a failure from here on keeps the result.
     try:
         check_out(out, overwrite=overwrite)
-        for part in reversed(_PARTS) if overwrite else ():
+        for part in reversed(_PARTS):
             with suppress(FileNotFoundError):
                 (out / part).rename(stage / f"replaced-{part}")
         for part in _PARTS:

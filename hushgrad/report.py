@@ -12,6 +12,7 @@ import torch
 
 import dpsgd
 from accountants import EpsilonDelta, Event, Statement, epsilon, in_plain_words, true_positive_rate
+from dpsgd.trainer import WORKINGS
 from hushgrad import __version__
 from hushgrad.config import as_dict
 from hushgrad.page import page, table
@@ -48,6 +49,7 @@ PUBLIC_KEYS = (
     "training.momentum",
     "training.weight_decay",
     "training.cooldown",
+    "training.ema_decay",
     "training.views",
     "training.loss",
 )
@@ -67,6 +69,7 @@ def not_covered(kind: str, *, public_test: bool) -> tuple[str, ...]:
         * (kind not in BUILT_IN),
         _OWN_FILES.get(kind, ""),
         "Anything learnt from the data before hushgrad read it, or by code of the user's own.",
+        WORKINGS,
         "Floating-point and timing channels, error messages and warnings, and whether the run finished.",
     )
     return tuple(filter(None, exclusions))

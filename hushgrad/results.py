@@ -11,6 +11,7 @@ import yaml
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from accountants import durable
 from accountants.statement import round_up
 from hushgrad.config import as_dict
 from hushgrad.data import BRIGHTEST
@@ -37,13 +38,15 @@ def write_model(model: nn.Module, data: str, about: Mapping[str, Any], folder: P
     (folder / "model.safetensors").write_bytes(content)
 
 
-def write_private(config: Config | PateConfig, metrics: Mapping[str, Any], folder: Path) -> None:
+def write_config(config: Config | PateConfig, path: Path) -> None:
     # With the nulls, since a preset may set a key that this run cleared.
     settings = {key: value for key, value in as_dict(config).items() if key != "seed"}
     header = f"# format_version {FORMAT_VERSION}. The settings of this run, less any seed.\n"
-    (folder / "config.yaml").write_text(
-        header + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), "utf-8"
-    )
+    durable.write_text(path, header + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+
+def write_private(config: Config | PateConfig, metrics: Mapping[str, Any], folder: Path) -> None:
+    write_config(config, folder / "config.yaml")
     unnoised = {"format_version": FORMAT_VERSION, "noised": False, **metrics}
     (folder / "metrics.json").write_text(json.dumps(unnoised, indent=2) + "\n", "utf-8")
 

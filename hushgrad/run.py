@@ -24,22 +24,34 @@ from hushgrad.task import Task
 _SGD_RATE, _ADAM_REACH = 0.1, 0.3
 
 
-class Run:
-    """Making one finds the mistakes in the config and the files, and spends nothing."""
+@contextmanager
+def library_errors() -> Iterator[None]:
+    try:
+        yield
+    except (dpsgd.CheckpointError, dpsgd.RankLost) as error:
+        raise UserError(str(error).replace("rank_timeout", "training.rank_timeout")) from None
 
-    def __init__(self, config: Config) -> None:
+
+class Run:
+    """Making one finds the mistakes in the config and the files, and spends nothing.
+
+    ``key`` stands in for a missing seed in the initial weights, so that a resume can make the same ones.
+    """
+
+    def __init__(self, config: Config, key: int | None = None) -> None:
         self.device = choose_device(config.training.device)
         if config.training.cuda_graphs and self.device.type != "cuda":
             raise UserError(f"training.cuda_graphs is true, but the device is {self.device}; set it to false")
         self.config, self.earlier = warm_start.begin(config)
         self._loss = users_loss(config.training.loss) if config.training.loss else None
         self.has_users_code = bool(self._loss) or is_import_path(config.model.name)
-        with secret_initialisation(self.config.seed):
+        self._key = key if self.config.seed is None else self.config.seed
+        with secret_initialisation(self._key):
             self.kind = kind_of(config.data.name)(self.config, self.earlier.release if self.earlier else None)
         self.plan = Plan.make(self.kind)
 
     def task(self, survey: Survey) -> Task:
-        with secret_initialisation(self.config.seed, "weights after the survey"):
+        with secret_initialisation(self._key, "weights after the survey"):
             task = self.kind.task(survey, self.device)
         survey.finish()
         bound = self.config.privacy.max_grad_norm or task.max_grad_norm
@@ -76,7 +88,7 @@ class Run:
         """Around the model's own code, whose faults are the user's to mend unless it is a network of ours."""
         foreign = self.has_users_code or self.config.model.name not in NETWORKS
         guard: AbstractContextManager[None] = users_code(what) if foreign else nullcontext()
-        with guard:
+        with guard, library_errors():
             try:
                 yield
             except dpsgd.UnsafeModel as error:

@@ -81,6 +81,8 @@ class Budget:
     schema_share: float | None = _key(
         number("from 0.001 to 0.9", lambda x: 1e-3 <= x <= 0.9), None, _LABELLED
     )
+    ledger: Path | None = _key(parsers.path, None)
+    ledger_epsilon: float | None = _key(_POSITIVE, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,12 @@ class Training:
     physical_batch_size: int | None = _key(integer(1), None)
     device: str = _key(parsers.device, "auto")
     cuda_graphs: bool | None = _key(switch, None)
+    ema_decay: float | None = _key(number("above 0 and below 1, such as 0.999", lambda x: 0 < x < 1), None)
+    checkpoint_every: int | None = _key(integer(1), None)
+    log_every: int = _key(integer(1), 100)
+    evaluate_every: int | None = _key(integer(1), None)
+    tensorboard: bool = _key(switch, False)
+    rank_timeout: float = _key(number("from 1 to 1e6", lambda x: 1 <= x <= 1e6), 600.0)
 
 
 @dataclass(frozen=True, kw_only=True)

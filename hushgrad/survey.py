@@ -1,9 +1,11 @@
 """Learning what a config leaves undeclared, at a cost that is fixed before any row is read."""
 
+import copy
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,7 +84,8 @@ class Survey:
     """Answers each planned question once, about one row of each unit.
 
     With no ledger it adds no noise. That is for a baseline, for public rows, and for a dry run, which
-    releases nothing.
+    releases nothing. ``answers`` has those of an earlier start, which are given again and not drawn anew.
+    ``share`` has one process draw each answer for all.
 
     Privacy:
         Every answer is charged first. What is counted may depend on earlier answers; the noise multiplier
@@ -90,9 +93,15 @@ class Survey:
     """
 
     def __init__(
-        self, terms: Terms | None = None, ledger: Ledger | None = None, seed: int | None = None
+        self,
+        terms: Terms | None = None,
+        ledger: Ledger | None = None,
+        seed: int | None = None,
+        answers: dict[str, Any] | None = None,
+        share: Callable[[Callable[[], Any]], Any] = lambda draw: draw(),
     ) -> None:
-        self._terms, self._ledger, self._seed = terms, ledger, seed
+        self._terms, self._ledger, self._seed, self._share = terms, ledger, seed, share
+        self.answers = {} if answers is None else answers
         self._left = list(terms.noise) if terms else []
         self.rng = SecureRandom(seed=seed, stream="survey")
 
@@ -102,15 +111,14 @@ class Survey:
 
     def names(self, question: Question, columns: Sequence[Mapping[str, int]]) -> list[dict[str, float]]:
         """Of each column's counts, the values that may be published, in sorted order."""
-        if self._terms is None or self._ledger is None:
+        if (terms := self._terms) is None or (ledger := self._ledger) is None:
             least = self.least(question, len(columns))
             return [{key: counts[key] for key in sorted(counts) if counts[key] > least} for counts in columns]
-        return selection.common_values(
-            columns,
-            noise_multiplier=self._terms.noise[question],
-            delta=self._terms.delta,
-            ledger=self._ledger,
-            rng=self._stream(question),
+        return self._answer(
+            question,
+            lambda rng: selection.common_values(
+                columns, noise_multiplier=terms.noise[question], delta=terms.delta, ledger=ledger, rng=rng
+            ),
         )
 
     def deviation(self, question: Question, columns: int) -> float:
@@ -118,15 +126,16 @@ class Survey:
 
     def histograms(self, question: Question, counts: NDArray[np.int64]) -> NDArray[np.float64]:
         """``counts`` is (columns, bins), and a unit is in at most one bin of each column."""
-        if self._terms is None or self._ledger is None:
+        if (terms := self._terms) is None or (ledger := self._ledger) is None:
             return counts.astype(np.float64)
-        return mechanisms.gaussian(
-            counts,
-            sensitivity=math.sqrt(max(len(counts), 1)),
-            noise_multiplier=self._terms.noise[question],
-            ledger=self._ledger,
-            rng=self._stream(question),
+        sensitivity, noise = math.sqrt(max(len(counts), 1)), terms.noise[question]
+        noised = self._answer(
+            question,
+            lambda rng: mechanisms.gaussian(
+                counts, sensitivity=sensitivity, noise_multiplier=noise, ledger=ledger, rng=rng
+            ).tolist(),
         )
+        return np.array(noised, np.float64).reshape(counts.shape)
 
     def finish(self) -> None:
         """Charge the questions that proved needless, so that the ledger does not depend on the answers."""
@@ -138,7 +147,12 @@ class Survey:
         assert self._ledger is not None
         self._ledger.spend(self._terms.charges[self._left.pop(0).value], seeded=self._seed is not None)
 
-    def _stream(self, question: Question) -> SecureRandom:
+    def _answer(self, question: Question, draw: Callable[[SecureRandom], Any]) -> Any:
         for _ in range(self._left.index(question)):  # Raises if it was not planned, or has been asked.
             self._skip()
-        return SecureRandom(seed=self._seed, stream=f"survey {self._left.pop(0).name}")
+        if question.name in self.answers:
+            self._skip()
+        else:
+            rng = SecureRandom(seed=self._seed, stream=f"survey {self._left.pop(0).name}")
+            self.answers[question.name] = self._share(lambda: draw(rng))
+        return copy.deepcopy(self.answers[question.name])

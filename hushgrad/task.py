@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
@@ -76,6 +76,10 @@ class Kind(ABC):
 
     @abstractmethod
     def task(self, survey: Survey, device: torch.device) -> Task: ...
+
+    @abstractmethod
+    def contents(self) -> Iterable[bytes | memoryview]:
+        """Bytes that change if the training data does."""
 
     @staticmethod
     @abstractmethod

@@ -1,80 +1,159 @@
-"""``hushgrad train``: from a config to a released model."""
+"""``hushgrad train``: from a config to a released model, on one rank or several."""
 
-import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-from torch.utils.data import Subset
+from typing import Any
 
 import dpsgd
-from accountants import Gaussian, Ledger, SecureRandom, calibrate
-from hushgrad import baseline, claims
-from hushgrad.evaluation import Floats, exact_metrics, noised_metrics
-from hushgrad.output import staged
+from accountants import Ledger
+from dpsgd.checkpoints import Folder
+from dpsgd.ranks import Ranks
+from hushgrad import baseline, claims, monitoring
+from hushgrad.errors import UserError
+from hushgrad.evaluation import Floats
+from hushgrad.journey import Journey
+from hushgrad.measuring import evaluate, scores_before
+from hushgrad.memo import Memo, require_settings
+from hushgrad.output import check_out
 from hushgrad.release import write_about
 from hushgrad.report import assemble, write_report
-from hushgrad.results import announce, write_private
-from hushgrad.run import Run
-from hushgrad.schema import BUILT_IN, Config
+from hushgrad.results import write_private
+from hushgrad.run import Run, library_errors
+from hushgrad.schema import Config
 from hushgrad.survey import Survey
 from hushgrad.task import Task
+from hushgrad.unfinished import Unfinished
 
 _NOT_PRIVATE = "This model was trained with privacy.enabled=false. It protects nobody: do not publish it.\n"
 
 
-class _Result(NamedTuple):
-    metrics: dict[str, float]
-    evaluation: dict[str, Any]
-    private: dict[str, float]
-    charge: Gaussian | None = None  # On the held-out units.
+def train(config: Config, out: Path, *, overwrite: bool = False, resume: bool = False) -> None:
+    with library_errors(), ExitStack() as stack:
+        ranks, place = Ranks(timeout=config.training.rank_timeout), Unfinished(out)
+        _check_baseline(config, ranks)
+        journey = None
+
+        def opened() -> dict[str, Any] | None:
+            nonlocal journey
+            check_out(out, overwrite=overwrite, resume=resume)
+            stack.enter_context(place.claimed())
+            journey = Journey(config, place, overwrite=overwrite, resume=resume)
+            if journey.finished:
+                print(f"The run in {out} has already finished.")
+                journey.announce()
+            elif journey.has_result:
+                journey.publish()
+            else:
+                return asdict(journey.memo)
+            return None
+
+        if (memo := ranks.from_lead(opened)) is None:
+            return
+        if journey is None:
+            return _follow(config, Memo(**memo), ranks)
+        with _with_advice(place):
+            _lead(config, journey, ranks)
 
 
-def train(config: Config, out: Path, *, overwrite: bool = False) -> None:
-    run = Run(config)
-    privacy, plan = config.privacy, run.plan
-    ledger = Ledger(epsilon=privacy.epsilon, delta=privacy.delta) if privacy.enabled else None
-    with staged(out, overwrite=overwrite) as stage:
-        release = stage / "release"
-        task = run.task(Survey(plan.terms, ledger, run.config.seed))
-        with run.running("scoring the model"):
-            before = _scores_before(run, task)
-        with run.running("training"):
-            trainer = _trainer(run, task, ledger) if ledger else None
-            noise = f"noise multiplier {plan.noise_multiplier:.3g}" if trainer else "NO PRIVACY"
-            print(
-                f"Training {run.config.model.name} on {config.data.name} ({run.device}): {plan.steps} steps, "
-                f"sample rate {plan.sample_rate:.3g}, {noise}",
-                flush=True,
+def _lead(config: Config, journey: Journey, ranks: Ranks) -> None:
+    """Each exchange with the other ranks has its counterpart in :func:`_follow`."""
+    memo = journey.memo
+    run = Run(config, memo.key)
+
+    def planned() -> dict[str, Any]:
+        memo.impose_on(run, "when the run began") if journey.resumed else memo.take_from(run)
+        if journey.shared:
+            journey.shared.check(memo.name, run.plan.event())
+        return asdict(memo)
+
+    ranks.from_lead(planned)
+    ranks.from_each(lambda: None)
+    ledger = _ledger(config) if config.privacy.enabled else None
+    task = run.task(
+        Survey(run.plan.terms, ledger, journey.seed(run.config.seed), memo.answers, ranks.from_lead)
+    )
+    memo.max_grad_norm = memo.max_grad_norm or task.max_grad_norm
+    task = replace(task, max_grad_norm=memo.max_grad_norm)
+    with run.running("scoring the model"):
+        before = scores_before(run, task)
+
+    with run.running("training"):
+        if ledger is None:
+            _say_what_starts(run, ranks, None)
+            averaged = baseline.fit(run, task)
+            journey.begin(run.plan.event())
+            _draw_up(run, task, journey, None, averaged, before)
+        else:
+            callbacks: list[Any] = monitoring.callbacks(run, task, journey.folder)
+            if journey.resumed:
+                journey.begin(run.plan.event())
+            else:
+                callbacks.insert(0, _AtStart(lambda: journey.begin(run.plan.event())))
+            if Folder(journey.folder).has_checkpoint:  # Its ledger has the survey's charges.
+                ledger = _ledger(config)
+            trainer = _trainer(
+                run,
+                task,
+                ledger,
+                *ranks.from_lead(lambda: (task.max_grad_norm, journey.seed(run.config.seed))),
+                checkpoint=journey.folder,
+                checkpoint_every=config.training.checkpoint_every,
+                callbacks=callbacks,
             )
-            trainer.fit() if trainer else baseline.fit(run, task)
-            task.save(release)  # First, so that what is scored is what is released.
-            result = _evaluate(run, task, ledger, before)
-        about = task.about and {"data": config.data.name, **task.about}
-        if about:
-            write_about(about, release)
-        if trainer is None:
-            (release / "NOT-PRIVATE.txt").write_text(_NOT_PRIVATE, "utf-8")
-        said = claims.of_training(run, trainer, result.charge)
-        report = assemble(said, claims.settings(run, task), result.metrics, result.evaluation)
-        write_report(report, release, about=about)
-        write_private(config, result.private, stage / "private")
-    announce(report, out)
+            _say_what_starts(run, ranks, trainer)
+            trainer.fit()
+            _draw_up(run, task, journey, trainer, trainer.averaged(), before)
+    journey.publish()
 
 
-def _trainer(run: Run, task: Task, ledger: Ledger) -> dpsgd.Trainer:
+def _follow(config: Config, first: Memo, ranks: Ranks) -> None:
+    require_settings(config, first.settings, "rank 0's run")
+    run = Run(config, first.key)
+    memo = Memo(**ranks.from_lead(dict))
+    ranks.from_each(lambda: memo.impose_on(run, "rank 0's"))
+    task = run.task(Survey(run.plan.terms, _ledger(config), None, memo.answers, ranks.from_lead))
+    with run.running("training"):
+        _trainer(run, task, _ledger(config), *ranks.from_lead(tuple)).fit()
+
+
+class _Trainer(dpsgd.Trainer):
+    def _finish(self) -> None:
+        """The last step releases nothing here: the weights stay in ``private/`` until they are published."""
+        self._progress.save_if_new()
+        self._progress.let_go()
+
+
+class _AtStart(dpsgd.callbacks.Callback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def start(self, trainer: dpsgd.Trainer) -> None:
+        self._action()
+
+
+def _ledger(config: Config) -> Ledger:
+    return Ledger(epsilon=config.privacy.epsilon, delta=config.privacy.delta)
+
+
+def _trainer(
+    run: Run, task: Task, ledger: Ledger, max_grad_norm: float, seed: int | None, **options: Any
+) -> dpsgd.Trainer:
     config, plan, optimizer = run.config, run.plan, run.optimizer(task)
     suits_graphs = (
         run.device.type == "cuda" and task.small and not (run.has_users_code or run.kind.units.people)
     )
-    return dpsgd.Trainer(
+    return _Trainer(
         task.model,
         optimizer,
         task.train.dataset,
         task.loss,
         noise_multiplier=plan.noise_multiplier,
         ledger=ledger,
-        max_grad_norm=task.max_grad_norm,
+        max_grad_norm=max_grad_norm,
         clipping=config.privacy.clipping,
         unit_ids=task.train.people,
         rows_per_unit=config.data.rows_per_unit,
@@ -85,52 +164,66 @@ def _trainer(run: Run, task: Task, ledger: Ledger) -> dpsgd.Trainer:
         views=config.training.views,
         physical_batch_size=config.training.physical_batch_size,
         cuda_graphs=suits_graphs if config.training.cuda_graphs is None else config.training.cuda_graphs,
-        seed=config.seed,
+        seed=seed,
+        ema_decay=config.training.ema_decay,
+        rank_timeout=config.training.rank_timeout,
+        data_id="compared by the memo",
+        **options,
     )
 
 
-def _scores_before(run: Run, task: Task) -> Floats | None:
-    """Also a rehearsal, so that the user's code fails before the budget is spent, and not after."""
-    if task.test is None or not (task.scoring.before or run.has_users_code):
-        return None
-    if task.scoring.before:
-        return run.scores(task, task.test.dataset)
-    run.scores(task, Subset(task.test.dataset, range(min(len(task.test.dataset), 8))))
-    return None
+def _draw_up(
+    run: Run,
+    task: Task,
+    journey: Journey,
+    trainer: dpsgd.Trainer | None,
+    averaged: AbstractContextManager[None],
+    before: Floats | None,
+) -> None:
+    with journey.drafting() as draft, averaged:
+        release = draft / "release"
+        task.save(release)  # First, so that what is scored is what is released.
+        result = evaluate(
+            run, task, trainer.ledger if trainer else None, before, journey.seed(run.config.seed)
+        )
+        about = task.about and {"data": run.config.data.name, **task.about}
+        if about:
+            write_about(about, release)
+        if trainer is None:
+            (release / "NOT-PRIVATE.txt").write_text(_NOT_PRIVATE, "utf-8")
+        said = claims.of_training(run, trainer, result.charge, journey.shared)
+        report = assemble(said, claims.settings(run, task), result.metrics, result.evaluation)
+        write_report(report, release, about=about)
+        write_private(journey.config, result.private, draft / "private")
 
 
-def _evaluate(run: Run, task: Task, ledger: Ledger | None, before: Floats | None) -> _Result:
-    """The metrics to publish, and the exact ones to keep.
+def _say_what_starts(run: Run, ranks: Ranks, trainer: dpsgd.Trainer | None) -> None:
+    plan, config = run.plan, run.config
+    noise = f"noise multiplier {plan.noise_multiplier:.3g}" if trainer else "NO PRIVACY"
+    where = f"{run.device.type}, {ranks.count} ranks" if ranks.count > 1 else run.device
+    resumed = f"; resuming after step {trainer.steps_taken}" if trainer and trainer.steps_taken else ""
+    print(
+        f"Training {config.model.name} on {config.data.name} ({where}): {plan.steps} steps, sample rate "
+        f"{plan.sample_rate:.3g}, {noise}{resumed}",
+        flush=True,
+    )
 
-    Privacy:
-        A held-out unit reaches only these metrics, and a training unit reaches them only through the model.
-        So they get a budget of their own, no larger than what training spent (parallel composition).
-    """
-    result = _Result({}, {"data": None, "noised": False}, {})
-    if task.test is not None:
-        measures = [m._replace(name=f"test_{m.name}") for m in task.scoring.measures]
-        values = run.scores(task, task.test.dataset)
-        if before is not None:
-            measures += [m._replace(name=f"{m.name}_before") for m in measures]
-            values = np.concatenate([values, before], axis=1)
-        exact, held = exact_metrics(measures, values), bool(run.kind.units.holdout)
-        source = "held-out" if held else "built-in" if run.config.data.name in BUILT_IN else "supplied"
-        result = _Result(exact, {"data": source, "noised": False}, {})
-        if held and ledger is not None:
-            spent = max(ledger.planned_epsilon(), math.ulp(0))
-            noise = calibrate(Gaussian, epsilon=spent, delta=ledger.delta)
-            metrics, ranges = noised_metrics(
-                measures,
-                values,
-                task.test.people,
-                noise_multiplier=noise,
-                ledger=Ledger(epsilon=spent, delta=ledger.delta),
-                rng=SecureRandom(seed=run.config.seed, stream="held-out metrics"),
-            )
-            result = _Result(
-                metrics, {"data": source, "noised": True, "ranges": ranges}, exact, Gaussian(noise)
-            )
-    if task.small and not run.has_users_code:
-        trained = exact_metrics(task.scoring.measures, run.scores(task, task.train.dataset))
-        result.private.update({f"train_{name}": value for name, value in trained.items()})
-    return result
+
+def _check_baseline(config: Config, ranks: Ranks) -> None:
+    training = config.training
+    if config.privacy.enabled:
+        return
+    if ranks.count > 1:
+        raise UserError("privacy.enabled is false, and a baseline uses one process; run it without torchrun")
+    if config.privacy.ledger or training.checkpoint_every or training.evaluate_every or training.tensorboard:
+        warnings.warn("a baseline is not charged to a ledger, and keeps no checkpoints or logs", stacklevel=1)
+
+
+@contextmanager
+def _with_advice(place: Unfinished) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if place.memo.exists():
+            print(f"Stopped. To go on: hushgrad train --resume --out {place.out}", file=sys.stderr)
+        raise

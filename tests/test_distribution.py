@@ -90,6 +90,11 @@ def test_the_benchmarks_run(tmp_path):
     assert "| mlp |" in python("benchmarks/memory.py", "--workloads", "mlp", "--steps", "1")
 
 
+def test_the_benchmark_of_ranks_runs():
+    options = ["--workload=mlp", "--batch-sizes=8", "--rounds=1", "--steps=1"]
+    assert python("benchmarks/ranks.py", *options).count("| 8 |") == 1
+
+
 def test_the_table_benchmark_runs():
     assert "| 400 |" in python("benchmarks/table_sizes.py", "--rows", "400")
 
@@ -107,7 +112,11 @@ def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/training.md", "docs/accounting.md", "docs/mechanisms.md", "docs/pate.md"]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("training", "long-runs", "accounting", "mechanisms", "pate")),
+    ],
 )
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -118,6 +118,7 @@ class Clipper:
         rng: SecureRandom,
         physical_batch_size: int | None = None,
         doubts: Doubts | None = None,
+        python_key: bytes | None = None,
     ) -> None:
         """Without ``doubts``, the host always waits for a GPU's norms."""
         if not parameters:
@@ -130,7 +131,8 @@ class Clipper:
         self._max_grad_norm, self._clipping = check_max_grad_norm(max_grad_norm), check_clipping(clipping)
         self._rng, self._physical_batch_size = rng, check_physical_batch_size(physical_batch_size)
         guard, self._learnt = Guard(model, loss_fn, parameters), _LEARNT.setdefault(model, Learnt())
-        self._problem = Problem(model, loss_fn, parameters, guard, rng.secret(64), self._learnt.filled)
+        python_key = python_key or rng.secret(64)
+        self._problem = Problem(model, loss_fn, parameters, guard, python_key, self._learnt.filled)
         self._doubts, self._waits = doubts, doubts is None or doubts.must_wait()
         self._refused: set[Hashable] = set()
         self._compared: set[Hashable] = set()

@@ -12,6 +12,7 @@ from dpsgd.errors import UnsafeModel
 
 _REMEDY = "Move that update out of the forward pass, and base it on public data or the weights alone"
 
+_PARALLEL = frozenset(["DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule"])
 _SHARES_MEMORY = frozenset([Tensor.numpy, Tensor.__array__, Tensor.__dlpack__])
 _IN_PLACE_OPERATORS = frozenset(
     ["__set__", "__setitem__"]
@@ -66,8 +67,8 @@ def _known_problem(module: nn.Module) -> str | None:
         return f"has max_norm={module.max_norm}, which rewrites the rows that the data uses. Set it to None"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
         return "has no weights yet. Run the model once on zeros to create them"
-    if isinstance(module, nn.parallel.DistributedDataParallel):
-        return "would combine gradients outside the clipping. Pass the module that it wraps, in one process"
+    if _PARALLEL.intersection(kind.__name__ for kind in type(module).__mro__):
+        return "would combine gradients outside the clipping. Pass the module that it wraps, on every rank"
     return None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dpsgd.trees import raw
 from hushgrad.data import BRIGHTEST, CLASSES, SIDES, load_data
 from hushgrad.evaluation import by_accuracy
 from hushgrad.files.decoding import open_plain
@@ -30,6 +31,9 @@ class BuiltIn(Kind):
         self._model = build_model(config)
         self._train, self._test = load_data(config.data)
         self.count_units(itertools.repeat(b"", len(self._train)), tested=True)
+
+    def contents(self) -> list[memoryview]:
+        return [raw(tensor).numpy().data for tensor in self._train.tensors]
 
     def task(self, survey: Survey, device: torch.device) -> Task:
         config, model = self.config, self.earlier.load(self._model) if self.earlier else self._model

@@ -1,5 +1,6 @@
 """The user's own data set and model, by import path."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from accountants import checks
 from dpsgd.batches import flatten
 from dpsgd.datasets import Reader
+from dpsgd.fingerprints import Data
+from dpsgd.people import People
 from hushgrad import imports
 from hushgrad.errors import UserError
 from hushgrad.evaluation import ACCURACY, Measure, Scoring
@@ -69,6 +72,11 @@ class Custom(Kind):
                     f"data.unit is {unit!r}, which has {len(ids)} ids for {len(dataset)} rows; give one each"
                 )
             yield from (name for name, _ in zip(ids, contents, strict=True))
+
+    def contents(self) -> list[bytes]:
+        people = People(self.units.of_row, len(self._train), 1) if self.units.people else None
+        with users_code(f"data.dataset is {self.config.data.dataset}, and reading it"):
+            return [repr(Data(self._train, people, None, torch.device("cpu")).fingerprint(math.inf)).encode()]
 
     def task(self, survey: Survey, device: torch.device) -> Task:
         config, model = self.config, self.earlier.load(self._model) if self.earlier else self._model

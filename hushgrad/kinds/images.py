@@ -167,6 +167,10 @@ class Images(Kind):
                 f"data.image_size is {side}, which this model refuses ({str(error)[:160]}); change it"
             ) from None
 
+    def contents(self) -> Iterator[bytes]:
+        yield from (each.tobytes() for each in self._train.pixels)
+        yield ascii([self._train.labels, [person for person, _ in self._train.people]]).encode()
+
     def task(self, survey: Survey, device: torch.device) -> Task:
         config, look = self.config, self._look
         known = self.classes(survey, self._train.labels)

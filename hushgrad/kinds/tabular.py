@@ -30,6 +30,7 @@ from hushgrad.tables.columns import Expand, Number, Schema
 from hushgrad.tables.learning import Learner
 from hushgrad.tables.table import Table
 from hushgrad.task import Kind, Request, Rows, Task, subset
+from hushgrad.unfinished import digest_of_file
 
 NETWORKS = ("linear", "mlp")
 
@@ -52,6 +53,9 @@ class Tabular(Kind):
         self.count_units(self._table.row_names(), tested=self._test is not None)
         if self._test:
             self._test.check()
+
+    def contents(self) -> list[bytes]:
+        return [digest_of_file(self._table.records.path)]
 
     def task(self, survey: Survey, device: torch.device) -> Task:
         config = self.config

@@ -29,6 +29,7 @@ from hushgrad.release import Release
 from hushgrad.schema import NETWORKS, Config, Source
 from hushgrad.survey import Survey
 from hushgrad.task import Kind, Request, Rows, Task, labelled, subset
+from hushgrad.unfinished import digest_of_file
 from hushgrad.units import person_names
 
 _BATCH_TOKENS = 2048
@@ -126,6 +127,9 @@ class _Text(Kind):
         self.people = self.units.of_row if self.units.people else None
         if self.how == "lora":
             pretrained.library("peft")
+
+    def contents(self) -> list[bytes]:
+        return [digest_of_file(self.train.path)]
 
     def _tokenised(self, texts: _Texts) -> Tokens:
         chunks = (chunk["data.text"] for chunk in texts.chunks())

@@ -1,6 +1,7 @@
 """``hushgrad pate``: from a config to a released student."""
 
 import json
+import secrets
 import sys
 import time
 from dataclasses import replace
@@ -24,6 +25,7 @@ from hushgrad.release import write_about
 from hushgrad.report import FORMAT_VERSION, explained, not_covered, report_of, write_report
 from hushgrad.results import accuracy, announce, write_model, write_private
 from hushgrad.schema import PateConfig
+from hushgrad.shared_ledger import SharedLedger
 from hushgrad.tables.columns import Schema
 from hushgrad.teaching import tables
 from hushgrad.teaching.estimators import Projection
@@ -93,11 +95,18 @@ class _Prepared:
         """Those before the answers."""
         return self.tables.terms.charges if self.tables else {}
 
+    def event(self, job: pate.PATE) -> Event:
+        return compose([*self.charges.values(), job.curator.event])
+
 
 def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
+    shared, name = _shared(config, out), secrets.token_hex(8)
+    config = replace(config, seed=shared.seed(config.seed, 0)) if shared else config
     prepared = _Prepared(config, out / UNFINISHED)
     with staged(out, overwrite=overwrite) as stage:
         job, data, schema = prepared.start()
+        if shared:
+            shared.check(name, prepared.event(job))
         planned = job.curator.aggregator
         print(
             f"Training {prepared.teachers} {config.teachers.model} teachers on {config.data.name}: "
@@ -112,6 +121,8 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
             raise
         except ValueError as error:
             raise UserError(str(error)) from None
+        if shared:  # Until now every answer was in memory, so an interruption cost nothing.
+            shared.release(name, shared.start(name, compose(job.ledger.charges)))
         release, described = stage / "release", {}
         if schema is None:
             model, about = export(config, job)
@@ -122,7 +133,7 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
             write_about(described, release)
         write_model(model, config.data.name, about, release)
         report, sections = _report(
-            prepared, job, accuracy(model, data.test) if len(data.test) else None, release
+            prepared, job, accuracy(model, data.test) if len(data.test) else None, release, shared
         )
         write_report(report, release, sections, about=described)
         _write_private(config, job, stage / "private")
@@ -130,12 +141,21 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
     if job.released_cost:
         print(job.released_cost)
     announce(report, out)
+    if shared:
+        print(f"Ledger: {shared.line()}.")
+
+
+def _shared(config: PateConfig, out: Path | None) -> SharedLedger | None:
+    flags = {"seeded": config.seed is not None, "people": config.data.unit is not None}
+    return SharedLedger(config.privacy, out, **flags) if config.privacy.ledger else None
 
 
 def show_plan(config: PateConfig) -> None:
     """The time is that of a few teachers on public rows with made-up labels, scaled up."""
     began, prepared = time.perf_counter(), _Prepared(config, None)
     job, data, schema = prepared.start(dry=True)
+    if shared := _shared(config, None):
+        shared.check("a dry run", prepared.event(job))
     planned, teachers, reading = job.curator.aggregator, prepared.teachers, time.perf_counter() - began
     trial, queries = min(teachers, _TRIAL_TEACHERS), min(planned.queries or 1, len(data.public))
     rows = data.public[torch.arange(trial * len(data.private) // teachers) % len(data.public)]
@@ -147,7 +167,7 @@ def show_plan(config: PateConfig) -> None:
     ensemble = pate.Teachers(learner(config, "teachers", schema), num_teachers=trial, classes=known, jobs=1)
     ensemble.vote(x, np.arange(len(x)) % len(known), x[np.arange(queries) % len(x)], progress=False)
     seconds = reading + (time.perf_counter() - began) * teachers / trial
-    spent = epsilon(compose([*prepared.charges.values(), job.curator.event]), delta=config.privacy.delta)
+    spent = epsilon(prepared.event(job), delta=config.privacy.delta)
     print_plan(
         {
             "Teachers": f"{teachers}, each a {config.teachers.model} model",
@@ -155,6 +175,7 @@ def show_plan(config: PateConfig) -> None:
             "Noise": f"{planned.noise:.4g} votes",
             "Epsilon": f"{round_up(spent)} at delta {config.privacy.delta!r}",
             **(prepared.tables.terms.lines(1, "units") if prepared.tables else {}),
+            **({"Ledger": f"{shared.line()}, and this run fits"} if shared else {}),
             "Time": f"about {duration(seconds)}, and then the student's",
         }
     )
@@ -173,7 +194,11 @@ def fit(config: PateConfig, job: pate.PATE, data: Split) -> None:
 
 
 def _report(
-    prepared: _Prepared, job: pate.PATE, test_accuracy: float | None, folder: Path
+    prepared: _Prepared,
+    job: pate.PATE,
+    test_accuracy: float | None,
+    folder: Path,
+    shared: SharedLedger | None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The report, and the page's own sections."""
     config, teachers, curator, aggregator = (
@@ -207,8 +232,11 @@ def _report(
     statement = replace(
         job.statement(), people=config.data.unit is not None, not_covered=not_covered(kind, public_test=True)
     )
+    if shared:
+        statement = replace(statement, notes=statement.notes + shared.notes())
     charges = dict(zip([*prepared.charges, "The teachers' noised answers"], spent, strict=True))
     privacy = explained(statement, charges, [compose(spent)], config.privacy.delta) | plan | released
+    privacy |= {"ledger": shared.claim()} if shared else {}
     keys = [
         key for key in sorted([*_PUBLIC_KEYS, *keys]) if kind in (PATE_KEYS[key].metadata["only"] or [kind])
     ]

@@ -31,6 +31,7 @@ def test_digits_end_to_end(tmp_path):
     assert done.returncode == 0, done.stderr
     assert sorted(contents(tmp_path)) == [
         "private/config.yaml",
+        "private/log.jsonl",
         "private/metrics.json",
         "release/model.safetensors",
         "release/report.html",
@@ -141,18 +142,19 @@ def test_other_peoples_files_are_never_replaced(run, tmp_path):
     assert contents(tmp_path) == {"private/diary": b"mine"}
 
 
-def test_two_runs_racing_for_a_folder_both_keep_their_results(run, tmp_path, monkeypatch):
+def test_a_release_that_appears_during_a_run_is_kept_and_so_is_the_result(run, tmp_path, monkeypatch):
     fit = dpsgd.Trainer.fit
 
     def overtaken(self):
         monkeypatch.undo()
-        assert run("train", QUICK, "--out", tmp_path)[0] == 0
+        assert run("train", QUICK, "--out", tmp_path / "other")[0] == 0
+        (tmp_path / "other/release").rename(tmp_path / "release")
         fit(self)
 
     monkeypatch.setattr(dpsgd.Trainer, "fit", overtaken)
     status, _, complaint = run("train", QUICK, "--out", tmp_path)
     assert status == 2
-    assert "were left in" in complaint
+    assert "was written after this run began" in complaint
     assert len(list(tmp_path.rglob("model.safetensors"))) == 2
 
 

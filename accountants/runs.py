@@ -1,0 +1,168 @@
+"""Plans that outlive a process: reserved once under a name, and charged again only for what is redone.
+
+Each start of a run, fresh or from a checkpoint, has a number. A *line* says how many of the steps behind some
+weights were taken in each start, so it names those steps exactly. The ledger keeps the union of the lines
+that have been released.
+
+Privacy:
+    Every step has noise of its own, so all that is released is a function of the steps in that union, and of
+    no others. They compose in the order in which they ran, whichever weights each began from. The ledger has
+    been paid for at least that many. A step outside the union was lost in private, and costs nothing.
+"""
+
+from collections import Counter
+from itertools import zip_longest
+from typing import NamedTuple
+
+from accountants import storage
+from accountants.ledger import BudgetExceeded, Ledger, Reservation
+from accountants.storage import Charge, Line, Record, Run
+
+
+class Start(NamedTuple):
+    position: int  # Of the plan, among the ledger's charges.
+    number: int
+
+
+class NamedRun:
+    def __init__(self, ledger: Ledger, name: str, charge: Charge) -> None:
+        self._ledger, self.name, self._charge = ledger, name, charge
+
+    def position(self) -> int | None:
+        """None until the plan is reserved."""
+        run = self._ledger._current().runs.get(self.name)
+        return None if run is None else run.position
+
+    def check(self, line: Line) -> None:
+        """Raise ``BudgetExceeded`` if :meth:`start` would."""
+        self._paid_to_finish(self._ledger._current(), line)
+
+    def start(self, line: Line, *, seeded_before: int | None = None) -> Start:
+        """Reserve the plan unless it is, pay for any steps that ``line`` must redo, and number this start.
+
+        ``seeded_before`` is how many seeded charges the caller took to come before the plan.
+        """
+
+        def started(record: Record) -> Record:
+            if self.name not in record.runs and seeded_before not in (None, seeded_charges(record)):
+                raise BudgetExceeded("another seeded run was charged first, and this one may share its noise")
+            record = self._paid_to_finish(record, line)
+            run = record.runs[self.name]
+            starts = max(len(run.released), len(line)) + 1
+            return self._having(record, run._replace(released=_union(run.released, (0,) * starts)))
+
+        run = self._ledger._change(started).runs[self.name]
+        return Start(run.position, len(run.released) - 1)
+
+    def release(self, line: Line) -> None:
+        """Record that what ``line`` led to may have been seen. Raises ``BudgetExceeded`` if it may not be."""
+
+        def released(record: Record) -> Record:
+            record = self._paid(record, line, 0)
+            run = record.runs[self.name]
+            return self._having(record, run._replace(released=_union(run.released, line)))
+
+        self._ledger._change(released)
+
+    def _paid_to_finish(self, record: Record, line: Line) -> Record:
+        if self.name not in record.runs and not any(line):
+            run = Run(len(record.charges), self._charge.steps, ())
+            return self._having(self._ledger._with(record, self._charge), run)
+        return self._paid(record, line, self._charge.steps - sum(line))
+
+    def _paid(self, record: Record, line: Line, further: int) -> Record:
+        run = record.runs.get(self.name)
+        if run is None or not storage.alike([record.charges[run.position]], [self._charge]):
+            raise ValueError(f"the ledger does not hold the plan of run {self.name}; use the one that does")
+        if (owed := sum(_union(run.released, line)) + further - run.paid) <= 0:
+            return record
+        try:
+            record = self._ledger._with(record, self._charge._replace(steps=owed))
+        except BudgetExceeded as error:
+            raise BudgetExceeded(
+                "this run has been released from a later checkpoint, or from a copy, so redoing its steps is "
+                f"a new charge; {str(error).partition(';')[0]}; go on from the checkpoint that was released"
+            ) from None
+        return self._having(record, run._replace(paid=run.paid + owed))
+
+    def _having(self, record: Record, run: Run) -> Record:
+        return record._replace(runs={**record.runs, self.name: run})
+
+
+def seeded_charges(record: Record) -> int:
+    return sum(charge.seeded for charge in record.charges)
+
+
+def record_of(ledger: Ledger) -> Record:
+    return ledger._current()
+
+
+def in_a_file(ledger: Ledger) -> bool:
+    return ledger._path is not None
+
+
+def take_up(ledger: Ledger, charge: Charge, position: int, taken: int) -> Reservation:
+    """The reservation at ``position``, which another process made."""
+    with ledger._lock:
+        ledger._own[position] = [Reservation(charge, position, taken)]
+        return ledger._own[position][0]
+
+
+def restore(ledger: Ledger, stored: Record, name: str) -> None:
+    """Bring ``ledger`` up to the record that run ``name`` kept of it.
+
+    Privacy:
+        A ledger in memory was made anew, so its charges are new releases even where they look like the stored
+        ones. Both sets count, less what they share up to a named run.
+    """
+    with ledger._lock:
+        _require_terms(own := ledger._current(), stored, "the checkpoint's")
+        if in_a_file(ledger):
+            if not storage.continues(own, stored):
+                raise ValueError(f"ledger {ledger._path} lacks charges that this run saw on it; restore it")
+            return
+        if name in own.runs and storage.continues(own, stored):
+            return
+        common = (run.position + 1 for each, run in own.runs.items() if each in stored.runs)
+        shared = max((n for n in common if storage.alike(own.charges[:n], stored.charges[:n])), default=0)
+        if name in own.runs and storage.continues(stored, own):
+            shared = len(own.charges)
+        merged, shift = stored, len(stored.charges) - shared
+        try:
+            for charge in own.charges[shared:]:
+                merged = ledger._with(merged, charge)
+        except BudgetExceeded:
+            raise BudgetExceeded(
+                "ledger has been charged again since the restart, and those charges do not fit beside the "
+                "checkpoint's; save what they bought, and make them only on a fresh start"
+            ) from None
+        runs = {
+            each: run._replace(position=run.position + shift * (run.position >= shared))
+            for each, run in own.runs.items()
+        }
+        for each, run in stored.runs.items():
+            ours = runs.get(each, run)
+            runs[each] = run._replace(released=_union(run.released, ours.released))
+        ledger._record = merged._replace(runs=runs)
+        ledger._own = {i + shift * (i >= shared): parts for i, parts in ledger._own.items()}
+
+
+def follow(ledger: Ledger, leader: Record) -> None:
+    """On a rank that charges nothing: take the record of the rank that does."""
+    with ledger._lock:
+        _require_terms(own := ledger._record, leader, "rank 0's")
+        if not in_a_file(ledger) and Counter(own.charges) - Counter(leader.charges):
+            raise ValueError("ledger has charges that rank 0's lacks; make every other release on rank 0")
+        if not in_a_file(ledger) and not storage.continues(leader, own):
+            ledger._own = {}
+        ledger._record = leader
+
+
+def _require_terms(own: Record, other: Record, whose: str) -> None:
+    for name, theirs in vars(other.terms).items():
+        if (ours := getattr(own.terms, name)) != theirs:
+            raise ValueError(f"ledger has {name} {ours!r}, but {whose} has {theirs!r}; use the same ledger")
+
+
+def _union(a: Line, b: Line) -> Line:
+    return tuple(map(max, zip_longest(a, b, fillvalue=0)))

@@ -1,0 +1,37 @@
+"""Checks of the objects that a trainer is given."""
+
+import inspect
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from accountants import checks
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; it must be a torch.optim.Optimizer")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+    if needs_closure or isinstance(optimizer, torch.optim.SparseAdam):
+        raise TypeError(
+            f"optimizer is {type(optimizer).__name__}, which needs more than a dense gradient; "
+            "use one such as SGD or Adam"
+        )
+
+
+def check_interval(checkpoint: object, every: object) -> int | None:
+    if every is not None and checkpoint is None:
+        raise ValueError(f"checkpoint_every is {every!r}, but checkpoint is None; give it a folder")
+    return None if every is None else checks.whole("checkpoint_every", every, least=1)
+
+
+def check_scheduler(scheduler: object) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(
+            "scheduler is ReduceLROnPlateau, which needs a metric; leave it out, and step it yourself "
+            "between calls to trainer.step() with a metric from public data"
+        )
+    if scheduler is not None and not callable(getattr(scheduler, "step", None)):
+        raise TypeError(f"scheduler is a {type(scheduler).__name__}; it must have a step() method")

@@ -1,0 +1,155 @@
+"""A folder of checkpoints, for one process at a time.
+
+A checkpoint is one safetensors file. Its metadata key ``hushgrad`` holds JSON: ``format``,
+``format_version``, the ``state`` as :mod:`dpsgd.trees` packs it, and a SHA-256 of that and the tensors.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from accountants import durable, storage
+from accountants.storage import Record
+from dpsgd import trees
+from dpsgd.errors import CheckpointError, reason
+
+FORMAT, FORMAT_VERSION = "hushgrad checkpoint", 1
+
+_HOLDERS: WeakValueDictionary[Path, "Folder"] = WeakValueDictionary()
+
+
+class Folder:
+    def __init__(self, path: object) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise TypeError(f"checkpoint is {path!r}; it must be the name of a folder")
+        self.path = Path(path).expanduser().resolve()
+        self.latest = self.path / "checkpoint.safetensors"
+        self._previous = self.path / "previous.safetensors"
+        self._ledger_copy = self.path / "ledger-copy.json"
+        self._lock: Any = None
+        self._superseded = False
+
+    def claim(self) -> None:
+        """A newer trainer in this process takes over, as when a notebook's cell is run again."""
+        import filelock  # Slow to import.
+
+        if (holder := _HOLDERS.get(self.path)) not in (None, self):
+            holder._superseded = True
+            holder.let_go()
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = filelock.FileLock(self.path / "checkpoint.lock", timeout=1, thread_local=False)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"checkpoint is {self.path}, which another process is using; end it, or give another folder"
+            ) from None
+        except OSError as error:
+            raise CheckpointError(
+                f"checkpoint is {self.path}, which cannot be written: {error.strerror}; give another folder"
+            ) from None
+        _HOLDERS[self.path] = self
+
+    def let_go(self) -> None:
+        if self._lock is not None:
+            self._lock.release(force=True)
+        self._lock = None
+
+    def require_current(self) -> None:
+        if self._superseded:
+            raise CheckpointError(f"a newer Trainer has taken over {self.path}; use that one")
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.latest.exists() or self._previous.exists()
+
+    def read(self) -> dict[str, Any] | None:
+        """None if there is no checkpoint."""
+        return (
+            self._read(self.latest if self.latest.exists() else self._previous)
+            if self.has_checkpoint
+            else None
+        )
+
+    def write(self, state: dict[str, Any]) -> None:
+        tree, tensors = trees.pack(state)
+        named = dict(enumerate(_unshared(tensors)))
+        about = {"format": FORMAT, "format_version": FORMAT_VERSION, "state": tree}
+        about["sha256"] = _digest(tree, list(named.values()))
+        with self._writing():
+            if self.latest.exists():  # First, so that the disk holds two at most.
+                self._previous.unlink(missing_ok=True)
+            for stray in self.path.glob(".tmp??????"):  # safetensors' own draft, after a kill.
+                stray.unlink()
+            with durable.replacing(self.latest, keep_as=self._previous) as draft:
+                metadata = {"hushgrad": json.dumps(about)}
+                safetensors.torch.save_file({str(i): t for i, t in named.items()}, draft, metadata)
+
+    def ledger_copy(self) -> Record | None:
+        """Of a ledger in memory. It also has any start or release since the checkpoint."""
+        return storage.read(self._ledger_copy) if self._ledger_copy.exists() else None
+
+    def copy_ledger(self, record: Record) -> None:
+        with self._writing():
+            durable.write_text(self._ledger_copy, storage.text_of(record))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.require_current()
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            cause = getattr(error, "strerror", None) or reason(error)
+            raise CheckpointError(
+                f"a checkpoint could not be written in {self.path} ({cause}), and the last one is whole; "
+                "make room on the disk, and resume"
+            ) from None
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            with safe_open(path, "pt") as file:
+                about = json.loads((file.metadata() or {}).get("hushgrad", "{}"))
+                if about.get("format") != FORMAT:
+                    raise ValueError("it is not a checkpoint")
+                if about["format_version"] > FORMAT_VERSION:
+                    raise CheckpointError(
+                        f"checkpoint {path} has format_version {about['format_version']}, which is too new; "
+                        "upgrade hushgrad"
+                    )
+                # Copied, since the file will be replaced while the optimizer still holds these.
+                tensors = [file.get_tensor(str(i)).clone() for i in range(len(file.keys()))]
+            if about["sha256"] != _digest(about["state"], tensors):
+                raise ValueError("its checksum does not match")
+            return trees.unpack(about["state"], tensors)
+        except (SafetensorError, OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+            older = path == self.latest and self._previous.exists()
+            raise CheckpointError(
+                f"checkpoint {path} is truncated or corrupt ({reason(error)}), and was left as it is; "
+                "restore it from a backup" + f", or delete it to go on from {self._previous.name}" * older
+            ) from None
+
+
+def _unshared(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """safetensors refuses views that overlap."""
+    seen = set()
+    for tensor in tensors:
+        plain = tensor.cpu().contiguous()
+        place = plain.untyped_storage()
+        yield plain.clone() if place.data_ptr() in seen or place.nbytes() != plain.nbytes else plain
+        seen.add(place.data_ptr())
+
+
+def _digest(tree: Any, tensors: list[Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps([tree, [[str(t.dtype), *t.shape] for t in tensors]]).encode())
+    for tensor in tensors:
+        digest.update(trees.raw(tensor).numpy().data)
+    return digest.hexdigest()

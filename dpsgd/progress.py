@@ -1,0 +1,225 @@
+"""A run's place in its plan and on its ledger, kept through crashes and across ranks."""
+
+import secrets
+import time
+from dataclasses import replace
+from typing import Any
+
+from accountants import Ledger, runs, storage
+from accountants.ledger import Reservation
+from accountants.runs import NamedRun, Start
+from accountants.storage import Charge, Line
+from dpsgd import trees
+from dpsgd.checkpoints import Folder
+from dpsgd.errors import CheckpointError
+from dpsgd.fingerprints import Data
+from dpsgd.learner import Learner
+from dpsgd.plan import Plan
+from dpsgd.ranks import Ranks
+
+_SECONDS = 60.0  # Between checkpoints, unless they would then take over a fiftieth of the time.
+_TIME_MULTIPLE = 50
+
+
+class Progress:
+    """``terms`` are the privacy settings as they were asked for, which a resume and every rank must repeat.
+
+    Privacy:
+        No generator is saved or shared. Every start has a number that was on the disk before its first
+        update, so even a seeded run never draws a stream twice. ``accountants.runs`` has the argument for
+        what lost and redone steps cost.
+    """
+
+    def __init__(
+        self, plan: Plan, terms: dict[str, Any], ledger: Ledger, learner: Learner, ranks: Ranks
+    ) -> None:
+        self.plan, self.ledger, self._terms, self._learner, self._ranks = plan, ledger, terms, learner, ranks
+        self.reservation: Reservation | None = None
+        self.saves = False  # Whether rank 0 keeps checkpoints.
+        self._folder: Folder | None = None
+        self._name, self._data = secrets.token_hex(16), {}  # type: ignore[var-annotated]
+        self._before: Line = ()  # The steps that came with the checkpoint.
+        self._start: Start | None = None
+        self._saved, self._due = -1, 0.0
+
+    @property
+    def taken(self) -> int:
+        return self.reservation.taken if self.reservation else 0
+
+    @property
+    def started(self) -> bool:
+        return self._start is not None
+
+    @property
+    def resumed(self) -> bool:
+        return self.reservation is not None and not self.started
+
+    def open(self, folder: Folder | None, data: Data) -> None:
+        """Resume if there is a checkpoint, and bring every rank to rank 0's state. Nothing is charged."""
+        ranks = self._ranks
+        if ranks.count == 1 and folder is None:
+            return self.ledger.check(self.plan.event)
+        try:
+            state = ranks.from_lead(lambda: self._lead(folder, data))
+            ranks.from_each(lambda: None if ranks.leads else self._follow(state, data))
+        except BaseException:
+            if folder is not None:
+                folder.let_go()
+            raise
+        self.saves = state["saves"]
+        if state["position"] is not None:
+            self.reservation = runs.take_up(self.ledger, self._charge, state["position"], sum(state["line"]))
+
+    def stream(self) -> str:
+        """Runs that share a ledger must not share noise or samples, even if they share a seed."""
+        position, number = self._start or (self._ranks.from_lead(lambda: len(self.ledger.charges)), 0)
+        ranks = self._ranks
+        return (
+            f"run {position}" + f" start {number}" * bool(number) + f" rank {ranks.rank}" * (ranks.count > 1)
+        )
+
+    def start(self) -> None:
+        """Reserve the plan, or take it up again."""
+        position, number, record = self._ranks.from_lead(self._reserve)
+        if not self._ranks.leads:
+            runs.follow(self.ledger, storage.parse(record, "of rank 0"))
+        self.reservation = runs.take_up(self.ledger, self._charge, position, self.taken)
+        self._start, self._due = Start(position, number), time.monotonic() + _SECONDS
+
+    def save_if_due(self, every: int | None) -> None:
+        if time.monotonic() >= self._due if every is None else self.taken % every == 0:
+            self.save()
+
+    def save(self) -> None:
+        if self._folder is None:
+            return
+        began = time.monotonic()
+        self._folder.write(self._state())
+        self._copy_ledger()
+        self._saved, now = self.taken, time.monotonic()
+        self._due = now + max(_SECONDS, _TIME_MULTIPLE * (now - began))
+
+    def save_if_new(self) -> None:
+        if self.started and self._saved != self.taken:
+            self.save()
+
+    def release(self) -> None:
+        """The checkpoint comes first, so that a crash here leaves nothing to redo behind the release."""
+        if self._folder is not None and self.taken:
+            self.save_if_new()
+            self._run.release(self._line)
+            self._copy_ledger()
+
+    def let_go(self) -> None:
+        if self._folder is not None:
+            self._folder.let_go()
+        self._folder = None
+
+    def require_current(self) -> None:
+        if self._folder is not None:
+            self._folder.require_current()
+
+    @property
+    def _charge(self) -> Charge:
+        return Charge(self.plan.step_event, self.plan.steps, self._terms["seed"], self._terms["unit_ids"])
+
+    @property
+    def _run(self) -> NamedRun:
+        return NamedRun(self.ledger, self._name, self._charge)
+
+    @property
+    def _line(self) -> Line:
+        if self._start is None:
+            return self._before
+        others = (0,) * (self._start.number - len(self._before))
+        return (*self._before, *others, self.taken - sum(self._before))
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "name": self._name,
+            "step": self.taken,
+            "line": self._line,
+            "terms": self._terms,
+            "noise_multiplier": self.plan.noise_multiplier,
+            "ledger": self._record(),
+            "ledger_in_a_file": runs.in_a_file(self.ledger),
+            "data": self._data,
+            **self._learner.state(),
+        }
+
+    def _record(self) -> str:
+        return storage.text_of(runs.record_of(self.ledger))
+
+    def _copy_ledger(self) -> None:
+        if self._folder is not None and not runs.in_a_file(self.ledger):
+            self._folder.copy_ledger(runs.record_of(self.ledger))
+
+    def _lead(self, folder: Folder | None, data: Data) -> dict[str, Any]:
+        trees.pack(self._learner.state())  # What cannot be stored is refused now.
+        self._folder, stored = folder, None
+        if folder is not None:
+            folder.claim()
+            stored = folder.read()
+        if folder is None or stored is None:
+            self.ledger.check(self.plan.event)
+            self._data = data.fingerprint()
+        else:
+            self._resume(folder, stored, data)
+        shared = {"line": self._before, "position": self._run.position(), "saves": folder is not None}
+        return (self._state() if self._ranks.count > 1 else {}) | shared
+
+    def _resume(self, folder: Folder, stored: dict[str, Any], data: Data) -> None:
+        if problem := self._difference(stored, data):
+            raise CheckpointError(
+                f"the checkpoint in {folder.path} is of another run: {problem}; make it as it was, or give a "
+                "new folder, which spends a new budget"
+            )
+        self._adopt(stored)
+        try:
+            record = storage.parse(stored["ledger"], folder.latest)
+            if not runs.in_a_file(self.ledger) and (copy := folder.ledger_copy()):
+                record = copy if self._name in copy.runs and storage.continues(copy, record) else record
+            runs.restore(self.ledger, record, self._name)
+            self._run.check(self._before)
+        except ValueError as error:
+            raise CheckpointError(f"the checkpoint in {folder.path} cannot be resumed: {error}") from None
+        self._learner.load(stored)
+
+    def _follow(self, state: dict[str, Any], data: Data) -> None:
+        if problem := self._difference(state, data):
+            raise ValueError(
+                f"this is not rank 0's run: {problem}; give every rank the same arguments and the whole "
+                "data set, or distributed=False for runs of their own"
+            )
+        self._adopt(state)
+        runs.follow(self.ledger, storage.parse(state["ledger"], "of rank 0"))
+        self._learner.load(state)
+
+    def _difference(self, other: dict[str, Any], data: Data) -> str | None:
+        if problem := data.difference(other["data"]):
+            return f"dataset is not the same ({problem})"
+        for name, theirs in other["terms"].items():
+            if (ours := self._terms[name]) != theirs:
+                flag = isinstance(ours, bool)
+                return (
+                    f"{name} is {'new' if ours else 'missing'}" if flag else f"{name} is {ours}, not {theirs}"
+                )
+        if self._ranks.leads and runs.in_a_file(self.ledger) != other["ledger_in_a_file"]:
+            return f"its ledger was {'in a file' if other['ledger_in_a_file'] else 'in memory'}"
+        return self._learner.difference(other)
+
+    def _adopt(self, state: dict[str, Any]) -> None:
+        # The noise that was reserved, since a calibration can differ a little between machines and releases.
+        self.plan = replace(self.plan, noise_multiplier=state["noise_multiplier"])
+        self._name, self._data, self._before = state["name"], state["data"], state["line"]
+
+    def _reserve(self) -> tuple[int, int, str]:
+        if self._folder is None:
+            event, steps, seeded, people = self._charge
+            start = Start(self.ledger.reserve(event, steps=steps, seeded=seeded, people=people).position, 0)
+        else:
+            if self.reservation is None:  # So that a crash cannot leave a reservation that nobody can name.
+                self.save()
+            start = self._run.start(self._before)
+            self._copy_ledger()
+        return *start, self._record() if self._ranks.count > 1 else ""

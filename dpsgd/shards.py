@@ -1,0 +1,67 @@
+"""One step's sample, drawn by several ranks."""
+
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accountants import SecureRandom
+from dpsgd.plan import Plan
+from dpsgd.ranks import Ranks
+
+_HEAD = np.dtype([("setting", "<u4"), ("size", "<f8"), ("signal", "u1"), ("key", "V64")])
+_DRIFT = 1e-3  # Of the weights' norm. Unlike processors round an update differently.
+
+
+class Draw(NamedTuple):
+    units: Tensor  # This rank's part of the sample.
+    python_key: bytes | None = None  # For Python's generators, whose draw every example of a step shares.
+    signal: int = 0  # One that any rank has caught.
+
+
+def draw(plan: Plan, size: int, rng: SecureRandom, ranks: Ranks, signal: int, state: "State") -> Draw:
+    """Each rank samples its own shard, and those that drew more pass some on, so that none waits.
+
+    Privacy:
+        The shards divide the units, so together their samples are one Poisson sample, and each unit in it
+        goes to exactly one rank. Which one can depend on the other units. So every rank must compute the same
+        function of an example, and ``state`` is compared.
+    """
+    ends = [size * rank // ranks.count for rank in range(ranks.count + 1)]
+    chosen = np.zeros(-(-size // ranks.count), bool)
+    chosen[plan.sample(ends[ranks.rank + 1] - ends[ranks.rank], rng).numpy()] = True
+    head = np.array([(*state, signal, rng.secret(64))], _HEAD).view(np.uint8)
+    said = ranks.gather(torch.from_numpy(np.concatenate([head, np.packbits(chosen)]))).numpy()
+    heads, shards = said[:, : len(head)].copy().view(_HEAD)[:, 0], said[:, len(head) :]
+    same = (heads["setting"] == heads["setting"][0]) & np.isclose(
+        heads["size"], heads["size"][0], _DRIFT, 0, equal_nan=True
+    )
+    if not same.all():
+        raise ValueError(
+            f"rank {same.argmin()} differs from rank 0 in its step, its weights, its learning rate, what it "
+            "trains or its model's mode; make every change to the model and the optimizer on every rank"
+        )
+    sample = [start + np.flatnonzero(np.unpackbits(bits)) for start, bits in zip(ends, shards, strict=False)]
+    mine = np.array_split(np.concatenate(sample), ranks.count)[ranks.rank]
+    return Draw(torch.from_numpy(mine), heads["key"][0].tobytes(), int(heads["signal"].max()))
+
+
+class State(NamedTuple):
+    """What must be the same on every rank, in a few bytes."""
+
+    setting: int
+    size: float
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: nn.Module, optimizer: Optimizer, trained: Mapping[str, Tensor], step: int) -> "State":
+        layout = [(name, *each.shape, each.dtype, each.device.type) for name, each in trained.items()]
+        rates = [f"{float(group.get('lr') or 0):.6g}" for group in optimizer.param_groups]
+        modes = bytes(bool(module.training) for module in model.modules())
+        norms = torch._foreach_norm(list(trained.values()))
+        size = torch.stack([norm.to(norms[0].device) for norm in norms]).cpu().double().norm()
+        return cls(zlib.crc32(repr((step, layout, rates, modes)).encode()), float(size))
