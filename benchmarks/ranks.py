@@ -68,10 +68,8 @@ def main():
             for name, factor in (("all", 1), ("apart", args.ranks))
         )
         one, every, ratio, limit = map(statistics.median, (times["one"], times["all"], ratios, limits))
-        say(
-            f"| {size} | {one:.0f} | {every:.0f} | {ratio:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) | {limit:.2f} |",
-            flush=True,
-        )
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        say(f"| {size} | {one:.0f} | {every:.0f} | {ratio:.2f} ({spread}) | {limit:.2f} |", flush=True)
     dist.destroy_process_group()
 
 

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -105,7 +105,8 @@ def _lead(config: Config, journey: Journey, ranks: Ranks) -> None:
                 callbacks=callbacks,
             )
             _say_what_starts(run, ranks, trainer)
-            trainer.fit()
+            with closing(trainer):
+                trainer.fit()
             _draw_up(run, task, journey, trainer, trainer.averaged(), before)
     journey.publish()
 
@@ -124,6 +125,8 @@ class _Trainer(dpsgd.Trainer):
     def _finish(self) -> None:
         """The last step releases nothing here: the weights stay in ``private/`` until they are published."""
         self._progress.save_if_new()
+
+    def close(self) -> None:
         self._progress.let_go()
 
 
@@ -141,7 +144,7 @@ def _ledger(config: Config) -> Ledger:
 
 def _trainer(
     run: Run, task: Task, ledger: Ledger, max_grad_norm: float, seed: int | None, **options: Any
-) -> dpsgd.Trainer:
+) -> _Trainer:
     config, plan, optimizer = run.config, run.plan, run.optimizer(task)
     suits_graphs = (
         run.device.type == "cuda" and task.small and not (run.has_users_code or run.kind.units.people)

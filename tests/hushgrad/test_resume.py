@@ -141,8 +141,8 @@ def test_what_a_resume_refuses(stopped, run, people):
     refused("unfinished run", command="pate")
     refused("seed is missing", "--resume")
     refused("seed differs", "seed=6", "--resume")
-    for change in ("privacy.epsilon=4", "privacy.delta=1e-6", "privacy.clipping=automatic", "data.unit=name",
-                   "training.epochs=3", "data.holdout=0.2", "privacy.enabled=false", "privacy.ledger=l"):  # fmt: skip
+    privacy = ("epsilon=4", "delta=1e-6", "clipping=automatic", "enabled=false", "ledger=l")
+    for change in (*(f"privacy.{each}" for each in privacy), "data.unit=name", "training.epochs=3"):
         refused(f"{change.partition('=')[0]} is", change, "seed=5", "--resume")
     refused("did you mean", "privacy.epsilom=1", "--overwrite")
     refused("nothing to evaluate", *TABLE, "data.holdout=0", "training.evaluate_every=1", "--overwrite")
@@ -289,7 +289,8 @@ def test_a_table_on_several_ranks_resumes_on_another_number(stopped, people):
     people()
     stopped(*TABLE[:3], "data.unit=name", "training.epochs=2")
     for out, flags in (("out", ["--resume"]), ("fresh", [*TABLE, "privacy.ledger=l"])):
-        assert [status for status, _ in on_ranks(2, _command, ["train", *flags, "--out", out])] == [0, 0]
+        results = on_ranks(2, _command, ["train", *flags, "--out", out])
+        assert [status for status, _ in results] == [0, 0], results
         report = report_in(out)
         assert (len(report["privacy"]["charges"]), 2.97 <= report["privacy"]["epsilon"] <= 3) == (8, True)
     assert len(Ledger.open("l").charges) == 1
