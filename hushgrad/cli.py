@@ -65,7 +65,7 @@ def _checked(out: Path | None, *, overwrite: bool, dry_run: bool, resume: bool =
     """The folder to write, or None for a dry run."""
     if out is None and not dry_run:
         raise UserError("--out is missing; give a folder for the results, or use --dry-run")
-    if out is not None and _leads():
+    if out is not None and not _among_ranks():  # Rank 0 checks once it can tell the others.
         check_out(out.expanduser(), overwrite=overwrite, resume=resume)
     return None if dry_run or out is None else out.expanduser()
 
