@@ -36,8 +36,11 @@ class BudgetExceeded(RuntimeError):
 class Reservation:
     """Budget set aside for ``steps`` repeats of ``event``. :meth:`Ledger.reserve` makes one."""
 
-    def __init__(self, charge: Charge, position: int, taken: int = 0) -> None:
-        self._charge, self._taken = charge, taken
+    _elsewhere = 0
+
+    def __init__(self, charge: Charge, position: int, taken: int = 0, elsewhere: int = 0) -> None:
+        """``elsewhere`` counts released steps that are not among those ``taken``."""
+        self._charge, self._taken, self._elsewhere = charge, taken, elsewhere
         self.position = position  # Among the ledger's charges.
 
     @property
@@ -50,7 +53,7 @@ class Reservation:
 
     @property
     def spent(self) -> Event:
-        return self._charge.event * self._taken
+        return self._charge.event * min(self._taken + self._elsewhere, self._charge.steps)
 
     def require_step(self) -> None:
         if self._taken >= self._charge.steps:
@@ -86,6 +89,8 @@ class Ledger:
     >>> round(ledger.epsilon(), 2)
     1.99
     """
+
+    _copy: Path | None = None  # Where a ledger in memory is kept for a restart, while that file lasts.
 
     def __init__(
         self,
@@ -209,10 +214,17 @@ class Ledger:
             return list(self._own[position])
 
     def _change(self, changed: Callable[[Record], Record]) -> Record:
-        with self._lock, nullcontext() if self._path is None else storage.locked(self._path):
-            record = changed(self._current())
-            if self._path is not None:
-                storage.write(self._path, record)
+        path = self._path or (self._copy if self._copy and self._copy.exists() else None)
+        with self._lock, nullcontext() if path is None else storage.locked(path):
+            record = self._current()
+            if path is not None and self._path is None:
+                if storage.continues(copied := storage.read(path), record):
+                    record = copied
+                else:  # The folder has passed to another run.
+                    self._copy = path = None
+            record = changed(record)
+            if path is not None:
+                storage.write(path, record)
             self._record = record
             return record
 
@@ -251,7 +263,7 @@ class Ledger:
         return after
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        return {name: value for name, value in vars(self).items() if name not in ("_lock", "_copy")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())

@@ -11,7 +11,9 @@ Privacy:
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import zip_longest
+from pathlib import Path
 from typing import NamedTuple
 
 from accountants import storage
@@ -64,6 +66,14 @@ class NamedRun:
 
         self._ledger._change(released)
 
+    def take_up(self, position: int, line: Line) -> Reservation:
+        """The plan's reservation, with the steps of ``line`` taken."""
+        with self._ledger._lock:
+            run = self._ledger._record.runs.get(self.name)
+            elsewhere = sum(_union(run.released, line)) - sum(line) if run else 0
+            self._ledger._own[position] = [Reservation(self._charge, position, sum(line), elsewhere)]
+            return self._ledger._own[position][0]
+
     def _paid_to_finish(self, record: Record, line: Line) -> Record:
         if self.name not in record.runs and not any(line):
             run = Run(len(record.charges), self._charge.steps, ())
@@ -101,19 +111,27 @@ def in_a_file(ledger: Ledger) -> bool:
     return ledger._path is not None
 
 
-def take_up(ledger: Ledger, charge: Charge, position: int, taken: int) -> Reservation:
-    """The reservation at ``position``, which another process made."""
+def copy_of(ledger: Ledger) -> Path | None:
+    return ledger._copy
+
+
+def keep_copy(ledger: Ledger, path: Path | None) -> None:
+    """From now on, write every change of a ledger in memory to ``path``. None stops that."""
     with ledger._lock:
-        ledger._own[position] = [Reservation(charge, position, taken)]
-        return ledger._own[position][0]
+        if path is not None:
+            with storage.locked(path):
+                storage.write(path, ledger._record)
+        ledger._copy = path
 
 
-def restore(ledger: Ledger, stored: Record, name: str) -> None:
-    """Bring ``ledger`` up to the record that run ``name`` kept of it.
+def restore(ledger: Ledger, stored: Record, name: str, copies: Sequence[Path]) -> None:
+    """Bring ``ledger`` up to the record of run ``name``, or the first of ``copies`` that continues it.
+
+    If none does, the last is written anew.
 
     Privacy:
         A ledger in memory was made anew, so its charges are new releases even where they look like the stored
-        ones. Both sets count, less what they share up to a named run.
+        ones, and both count.
     """
     with ledger._lock:
         _require_terms(own := ledger._current(), stored, "the checkpoint's")
@@ -121,30 +139,39 @@ def restore(ledger: Ledger, stored: Record, name: str) -> None:
             if not storage.continues(own, stored):
                 raise ValueError(f"ledger {ledger._path} lacks charges that this run saw on it; restore it")
             return
-        if name in own.runs and storage.continues(own, stored):
-            return
-        common = (run.position + 1 for each, run in own.runs.items() if each in stored.runs)
-        shared = max((n for n in common if storage.alike(own.charges[:n], stored.charges[:n])), default=0)
-        if name in own.runs and storage.continues(stored, own):
-            shared = len(own.charges)
-        merged, shift = stored, len(stored.charges) - shared
-        try:
-            for charge in own.charges[shared:]:
-                merged = ledger._with(merged, charge)
-        except BudgetExceeded:
-            raise BudgetExceeded(
-                "ledger has been charged again since the restart, and those charges do not fit beside the "
-                "checkpoint's; save what they bought, and make them only on a fresh start"
-            ) from None
-        runs = {
-            each: run._replace(position=run.position + shift * (run.position >= shared))
-            for each, run in own.runs.items()
-        }
-        for each, run in stored.runs.items():
-            ours = runs.get(each, run)
-            runs[each] = run._replace(released=_union(run.released, ours.released))
-        ledger._record = merged._replace(runs=runs)
-        ledger._own = {i + shift * (i >= shared): parts for i, parts in ledger._own.items()}
+        home, known = copies[-1], name in own.runs or ledger._copy is not None
+        for path in filter(Path.exists, copies):
+            if storage.continues(copied := storage.read(path), stored):
+                home, stored = path, copied
+                break
+        if known and storage.continues(own, stored):
+            stored = own
+        elif known and storage.continues(stored, own):
+            pass
+        elif own.runs:
+            raise ValueError("ledger has other runs than the checkpoint's; use a ledger file for them all")
+        else:
+            shift, stored = len(stored.charges), _with_all(ledger, stored, own.charges)
+            ledger._own = {i + shift: parts for i, parts in ledger._own.items()}
+        ledger._record = stored
+        keep_copy(ledger, home)
+
+
+def _with_all(ledger: Ledger, record: Record, charges: Sequence[Charge]) -> Record:
+    again, fix = (
+        "ledger has been charged again since the restart",
+        "make such a release only on a fresh start",
+    )
+    if any(new.seeded and old.seeded for new, old in zip(charges, record.charges, strict=False)):
+        raise ValueError(f"{again}, with a seed, so its noise may repeat; {fix}, and save it")
+    try:
+        for charge in charges:
+            record = ledger._with(record, charge)
+    except BudgetExceeded:
+        raise BudgetExceeded(
+            f"{again}, and that does not fit beside the checkpoint's; {fix}, and save it"
+        ) from None
+    return record
 
 
 def follow(ledger: Ledger, leader: Record) -> None:

@@ -7,6 +7,7 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -123,8 +124,14 @@ class JsonLines(_Logger):
 
     def _write(self, step: int, values: Metrics) -> None:
         finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **finite} | {"step": step}) + "\n")
+        size = self._path.stat().st_size if self._path.exists() else 0
+        try:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, **finite} | {"step": step}) + "\n")
+        except OSError:
+            with suppress(OSError):  # A full disk takes half a line.
+                os.truncate(self._path, size)
+            raise
 
 
 class TensorBoard(_Logger):

@@ -17,8 +17,7 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from accountants import durable, storage
-from accountants.storage import Record
+from accountants import durable
 from dpsgd import trees
 from dpsgd.errors import CheckpointError, reason
 
@@ -34,7 +33,7 @@ class Folder:
         self.path = Path(path).expanduser().resolve()
         self.latest = self.path / "checkpoint.safetensors"
         self._previous = self.path / "previous.safetensors"
-        self._ledger_copy = self.path / "ledger-copy.json"
+        self.ledger_copy = self.path / "ledger-copy.json"
         self._lock: Any = None
         self._superseded = False
 
@@ -85,7 +84,7 @@ class Folder:
         named = dict(enumerate(_unshared(tensors)))
         about = {"format": FORMAT, "format_version": FORMAT_VERSION, "state": tree}
         about["sha256"] = _digest(tree, list(named.values()))
-        with self._writing():
+        with self.writing():
             if self.latest.exists():  # First, so that the disk holds two at most.
                 self._previous.unlink(missing_ok=True)
             for stray in self.path.glob(".tmp??????"):  # safetensors' own draft, after a kill.
@@ -94,24 +93,17 @@ class Folder:
                 metadata = {"hushgrad": json.dumps(about)}
                 safetensors.torch.save_file({str(i): t for i, t in named.items()}, draft, metadata)
 
-    def ledger_copy(self) -> Record | None:
-        """Of a ledger in memory. It also has any start or release since the checkpoint."""
-        return storage.read(self._ledger_copy) if self._ledger_copy.exists() else None
-
-    def copy_ledger(self, record: Record) -> None:
-        with self._writing():
-            durable.write_text(self._ledger_copy, storage.text_of(record))
-
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         self.require_current()
         try:
             yield
         except (OSError, SafetensorError) as error:
             cause = getattr(error, "strerror", None) or reason(error)
+            whole = ", and the last one is whole" * self.has_checkpoint
             raise CheckpointError(
-                f"a checkpoint could not be written in {self.path} ({cause}), and the last one is whole; "
-                "make room on the disk, and resume"
+                f"a checkpoint could not be written in {self.path} ({cause}){whole}; make room on the disk, "
+                "and resume"
             ) from None
 
     def _read(self, path: Path) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Learner:
             "model": weights,
             "others": self._others(weights),
             "parameters": self._layout(),
+            "trained": list(self.trained()),
             "optimizer": {"kind": type(self.optimizer).__name__, "state": self.optimizer.state_dict()},
             "scheduler": self._awaited or self._scheduler_state(),
             "average": None if self.average is None else self.average.values,
@@ -55,7 +56,7 @@ class Learner:
                 return f"the model's {name} is {ours.get(name, 'missing')}, not {theirs.get(name, 'absent')}"
         if (kind := type(self.optimizer).__name__) != state["optimizer"]["kind"]:
             return f"optimizer is {kind}, not {state['optimizer']['kind']}"
-        if self._layout() != state["parameters"]:
+        if self._layout() + self._layout(self._groups_added(state)) != state["parameters"]:
             return "optimizer has other parameters, or other groups of them"
         if state["average"] is not None and self.average is None:
             return "ema_decay is missing"
@@ -69,9 +70,16 @@ class Learner:
         self.model.load_state_dict(weights)
         for name, tensor in self._others(fresh).items():
             stored = state["others"].get(name)
-            # Some buffers are caches, whose size varies, and some are broadcast constants.
-            if stored is not None and stored.shape == tensor.shape and 0 not in tensor.stride():
+            if stored is None or stored.shape != tensor.shape or torch.equal(stored.to(tensor), tensor):
+                continue  # Some are caches, whose size varies.
+            if 0 in tensor.stride():
+                tensor.data = stored.to(tensor)
+            else:
                 tensor.copy_(stored)
+        for group in self._groups_added(state):
+            self.optimizer.add_param_group(group)
+        for name, parameter in self.held().items():
+            parameter.requires_grad_(name in state["trained"])
         optimizer = trees.with_code(state["optimizer"]["state"], self.optimizer.state_dict())
         self.optimizer.load_state_dict(optimizer)
         if self.average is not None:
@@ -117,14 +125,30 @@ class Learner:
         return f"scheduler is {kind}, not {stored['kind']}" if differs and stored else None
 
     def _others(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Buffers that are not persistent, and parameters outside the model."""
+        """Buffers that are not persistent, plain tensors on modules, and parameters outside the model."""
         tensors = dict(self.model.named_buffers()) | self.held()
-        return {name: each for name, each in tensors.items() if name not in weights and not each.is_sparse}
+        for path, module in self.model.named_modules():
+            for name, each in vars(module).items():
+                if type(each) is Tensor and not each.requires_grad and not each.is_meta:
+                    tensors[f"{path}.{name}"] = each
+        return {
+            name: each
+            for name, each in tensors.items()
+            if name not in weights and each.layout == torch.strided
+        }
 
-    def _layout(self) -> list[list[Any]]:
-        names = {id(each): name for name, each in self.held().items()}
-        groups = self.optimizer.param_groups
+    def _layout(self, groups: list[dict[str, Any]] | None = None) -> list[list[Any]]:
+        names = {id(each): name for name, each in (self.held() | dict(self.model.named_parameters())).items()}
+        groups = self.optimizer.param_groups if groups is None else groups
         return [[(names[id(each)], *each.shape) for each in group["params"]] for group in groups]
+
+    def _groups_added(self, state: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Those that the optimizer gained in the course of the run."""
+        known, later = (
+            dict(self.model.named_parameters()),
+            state["parameters"][len(self.optimizer.param_groups) :],
+        )
+        return [{"params": [known[name] for name, *_ in group if name in known]} for group in later]
 
     def _named_callbacks(self) -> dict[str, Callback]:
         """By class, so that adding or dropping a logger does not shift the others."""

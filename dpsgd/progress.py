@@ -1,5 +1,6 @@
 """A run's place in its plan and on its ledger, kept through crashes and across ranks."""
 
+import os
 import secrets
 import time
 from dataclasses import replace
@@ -68,7 +69,7 @@ class Progress:
             raise
         self.saves = state["saves"]
         if state["position"] is not None:
-            self.reservation = runs.take_up(self.ledger, self._charge, state["position"], sum(state["line"]))
+            self.reservation = self._run.take_up(state["position"], self._before)
 
     def stream(self) -> str:
         """Runs that share a ledger must not share noise or samples, even if they share a seed."""
@@ -83,7 +84,7 @@ class Progress:
         position, number, record = self._ranks.from_lead(self._reserve)
         if not self._ranks.leads:
             runs.follow(self.ledger, storage.parse(record, "of rank 0"))
-        self.reservation = runs.take_up(self.ledger, self._charge, position, self.taken)
+        self.reservation = self._run.take_up(position, self._before)
         self._start, self._due = Start(position, number), time.monotonic() + _SECONDS
 
     def save_if_due(self, every: int | None) -> None:
@@ -95,7 +96,6 @@ class Progress:
             return
         began = time.monotonic()
         self._folder.write(self._state())
-        self._copy_ledger()
         self._saved, now = self.taken, time.monotonic()
         self._due = now + max(_SECONDS, _TIME_MULTIPLE * (now - began))
 
@@ -107,8 +107,8 @@ class Progress:
         """The checkpoint comes first, so that a crash here leaves nothing to redo behind the release."""
         if self._folder is not None and self.taken:
             self.save_if_new()
-            self._run.release(self._line)
-            self._copy_ledger()
+            with self._folder.writing():
+                self._run.release(self._line)
 
     def let_go(self) -> None:
         if self._folder is not None:
@@ -135,6 +135,7 @@ class Progress:
         return (*self._before, *others, self.taken - sum(self._before))
 
     def _state(self) -> dict[str, Any]:
+        copy = runs.copy_of(self.ledger)  # In another run's folder, if that had the ledger first.
         return {
             "name": self._name,
             "step": self.taken,
@@ -143,16 +144,13 @@ class Progress:
             "noise_multiplier": self.plan.noise_multiplier,
             "ledger": self._record(),
             "ledger_in_a_file": runs.in_a_file(self.ledger),
+            "ledger_copy": copy and self._folder and os.path.relpath(copy, self._folder.path),
             "data": self._data,
             **self._learner.state(),
         }
 
     def _record(self) -> str:
         return storage.text_of(runs.record_of(self.ledger))
-
-    def _copy_ledger(self) -> None:
-        if self._folder is not None and not runs.in_a_file(self.ledger):
-            self._folder.copy_ledger(runs.record_of(self.ledger))
 
     def _lead(self, folder: Folder | None, data: Data) -> dict[str, Any]:
         trees.pack(self._learner.state())  # What cannot be stored is refused now.
@@ -176,10 +174,12 @@ class Progress:
             )
         self._adopt(stored)
         try:
-            record = storage.parse(stored["ledger"], folder.latest)
-            if not runs.in_a_file(self.ledger) and (copy := folder.ledger_copy()):
-                record = copy if self._name in copy.runs and storage.continues(copy, record) else record
-            runs.restore(self.ledger, record, self._name)
+            copies = [
+                (folder.path / (stored["ledger_copy"] or folder.ledger_copy)).resolve(),
+                folder.ledger_copy,
+            ]
+            with folder.writing():
+                runs.restore(self.ledger, storage.parse(stored["ledger"], folder.latest), self._name, copies)
             self._run.check(self._before)
         except ValueError as error:
             raise CheckpointError(f"the checkpoint in {folder.path} cannot be resumed: {error}") from None
@@ -218,8 +218,11 @@ class Progress:
             event, steps, seeded, people = self._charge
             start = Start(self.ledger.reserve(event, steps=steps, seeded=seeded, people=people).position, 0)
         else:
-            if self.reservation is None:  # So that a crash cannot leave a reservation that nobody can name.
-                self.save()
-            start = self._run.start(self._before)
-            self._copy_ledger()
+            with self._folder.writing():
+                copy = runs.copy_of(self.ledger)
+                if not (runs.in_a_file(self.ledger) or (copy and copy.exists())):
+                    runs.keep_copy(self.ledger, self._folder.ledger_copy)
+                if self.reservation is None:  # So that a crash cannot leave a reservation that has no owner.
+                    self.save()
+                start = self._run.start(self._before)
         return *start, self._record() if self._ranks.count > 1 else ""

@@ -3,7 +3,9 @@
 import atexit
 import json
 import os
+import secrets
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -40,7 +42,7 @@ class Ranks:
             return
         if launched() and not dist.is_initialized():
             with self._watched():
-                dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+                _init_process_group(timedelta(seconds=timeout))
             atexit.register(_leave)
         if dist.is_initialized():
             self.rank, self.count = dist.get_rank(), dist.get_world_size()
@@ -150,10 +152,35 @@ class Ranks:
             yield
         except RuntimeError as error:
             cause = reason(error).rpartition("] ")[2].partition(". This is typically")[0]
+            if "time" not in cause.lower():
+                raise RankLost(f"another rank has ended ({cause}); see its log, and resume") from None
             raise RankLost(
-                f"another rank has died, or has not answered for {self._timeout:g} seconds ({cause}); start "
-                "the ranks again, or raise rank_timeout if one is only slow"
+                f"another rank has not answered for {self._timeout:g} seconds ({cause}); resume, and raise "
+                "rank_timeout if it was only slow"
             ) from None
+
+
+def _init_process_group(timeout: timedelta) -> None:
+    """Under a name of this start's own, since torchrun's store keeps the addresses of ranks that have died.
+
+    Rank 0 answers every greeting that it finds, stale or not, until all the living have heard the name.
+    """
+    store, rank, count = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
+    store.set_timeout(timeout)
+    name, deadline = secrets.token_hex(8), time.monotonic() + timeout.total_seconds()
+    if rank:
+        store.set(f"hushgrad/greeting/{rank}", name)
+        name = store.get(f"hushgrad/answer/{name}").decode()
+        store.add(f"{name}/heard", 1)
+    while not rank and store.add(f"{name}/heard", 0) < count - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError("timed out while the ranks were starting")
+        for key in (f"hushgrad/greeting/{other}" for other in range(1, count)):
+            if store.check([key]):
+                store.set(f"hushgrad/answer/{store.get(key).decode()}", name)
+        time.sleep(0.02)
+    own = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=own, rank=rank, world_size=count, timeout=timeout)
 
 
 def _leave() -> None:

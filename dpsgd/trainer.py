@@ -21,7 +21,6 @@ from accountants.statement import round_up
 from dpsgd import arguments
 from dpsgd import callbacks as hooks
 from dpsgd.averaging import Average
-from dpsgd.batches import Batch
 from dpsgd.checkpoints import Folder
 from dpsgd.clipping.doubts import Doubts
 from dpsgd.clipping.engine import Clipper, check_physical_batch_size
@@ -30,12 +29,13 @@ from dpsgd.clipping.guard import check_model
 from dpsgd.clipping.replay import Graphs, Replayer, check_cuda_graphs
 from dpsgd.clipping.sums import ClippedSum
 from dpsgd.datasets import Reader
-from dpsgd.errors import RankLost
+from dpsgd.errors import CheckpointError, RankLost
 from dpsgd.fingerprints import Data
 from dpsgd.interrupts import Interrupts
 from dpsgd.learner import Learner
 from dpsgd.people import ROWS_PER_UNIT, People
 from dpsgd.plan import Plan
+from dpsgd.probe import require_one_function
 from dpsgd.progress import Progress
 from dpsgd.ranks import RANK_TIMEOUT, Ranks
 from dpsgd.shards import Draw, State, draw
@@ -181,14 +181,18 @@ class Trainer:
             "noise_multiplier": plan.noise_multiplier if epsilon is None else None,
             "seed": seed is not None,
             "unit_ids": self._people is not None,
+            "views": int(views),
             "rows_per_unit": None if self._people is None else rows_per_unit,
         }
         self._progress = Progress(plan, terms, ledger, self._learner, self._ranks)
         self._progress.open(folder, data)
+        if self._ranks.count > 1 and self._size:
+            require_one_function(self._ranks, self._first_units, list(trained.values()))
         checks.warn_of_large_delta(ledger.delta, plan.units)
         self._doubts, self._interrupts = Doubts(), Interrupts()
         self._unstarted = list(self._learner.callbacks)
         self._rng: SecureRandom
+        self._finished, self._unrecorded = False, False
         if self.steps_taken == self.steps:  # A crash may have come between the checkpoint and its release.
             self._finish()
 
@@ -262,17 +266,22 @@ class Trainer:
             progress.reservation.require_step()
         with self._patiently():
             self._update()
-            hooks.run_after_step(self._learner.callbacks, self)
-            if finished := self.steps_taken == self.steps:
-                self._finish()
-            else:
-                progress.save_if_due(self._checkpoint_every)
+            finished = self.steps_taken == self.steps
+            try:
+                hooks.run_after_step(self._learner.callbacks, self)
+            except Exception:  # The step itself is whole.
+                self._finish() if finished else progress.save_if_new()
+                raise
+            self._finish() if finished else progress.save_if_due(self._checkpoint_every)
             if self._interrupts.caught and (finished or self._ranks.count == 1):
                 progress.save_if_new()
                 self._interrupts.deliver(self._interrupts.caught)
 
     def fit(self, *, progress: bool = True) -> None:
         """Take the remaining steps, with a bar that shows the time left and the epsilon spent."""
+        if self.steps_taken == self.steps and not self._finished:  # Its last checkpoint could not be written.
+            self._require_own_weights("fit")
+            return self._finish()
         if self._progress.started and self._progress.reservation is not None:
             self._progress.reservation.require_step()
         progress = progress and self._ranks.leads
@@ -312,6 +321,10 @@ class Trainer:
 
     def statement(self) -> Statement:
         """The guarantee for everything on the ledger. This run counts in full, even if it stopped early."""
+        if self._unrecorded:
+            raise CheckpointError(
+                "the end of this run is not on the ledger, so it must not be published; call fit() again"
+            )
         statement = self.ledger.statement(units=self._plan.units)
         if self._progress.saves or self._ranks.count > 1:
             statement = replace(statement, not_covered=(*statement.not_covered, WORKINGS))
@@ -364,9 +377,14 @@ class Trainer:
             self._learner.average.update(parameters, self.steps_taken)
 
     def _finish(self) -> None:
+        self._unrecorded = True
         if self._progress.saves:
-            self._ranks.from_lead(self._progress.release)
-            self._progress.let_go()
+            self._record_the_end()
+        self._finished, self._unrecorded = True, False
+
+    def _record_the_end(self) -> None:
+        self._ranks.from_lead(self._progress.release)
+        self._progress.let_go()
 
     def _patiently(self) -> AbstractContextManager[None]:
         return self._interrupts.deferred() if self._progress.saves else nullcontext()
@@ -414,14 +432,23 @@ class Trainer:
             doubts=self._doubts,
             python_key=drawn.python_key if drawn else None,
         )
-        sample = drawn.units if drawn else self._plan.sample(self._size, self._rng)
-        groups = [sample] if self._people is None else self._people.rows_of(sample, self._rng)
-        devices = clipper.devices
+        return self._clip(
+            clipper, drawn.units if drawn else self._plan.sample(self._size, self._rng), self._rng
+        )[0]
 
-        def read() -> Iterator[Batch]:
-            return (b.to(devices[0]) for rows in groups for b in self._reader.read(rows, self._rng, devices))
+    def _first_units(self, rng: SecureRandom) -> tuple[ClippedSum, list[Tensor]]:
+        options: dict[str, Any] = dict(max_grad_norm=1.0, clipping="flat", physical_batch_size=1)
+        clipper = Clipper(self.model, self._loss_fn, self._learner.trained(), rng=rng, **options)
+        return self._clip(clipper, torch.arange(min(self._size, 2), device="cpu"), rng)
 
-        return clipper.run(read)[0]
+    def _clip(self, clipper: Clipper, sample: Tensor, rng: SecureRandom) -> tuple[ClippedSum, list[Tensor]]:
+        groups, devices = (
+            [sample] if self._people is None else self._people.rows_of(sample, rng),
+            clipper.devices,
+        )
+        return clipper.run(
+            lambda: (b.to(devices[0]) for rows in groups for b in self._reader.read(rows, rng, devices))
+        )
 
 
 def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:

@@ -43,7 +43,9 @@ def of_training(
         raise RuntimeError("the ledger differs from the plan, so nothing is released; please report this")
     statement, split = trainer.statement(), bool(run.kind.units.holdout)
     notes = (
-        (_SPLIT,) * split + (run.earlier.notes if run.earlier else ()) + (shared.notes() if shared else ())
+        (_SPLIT,) * split
+        + (run.earlier.notes if run.earlier else ())
+        + (shared.notes(warm_start=bool(run.earlier and run.earlier.cost)) if shared else ())
     )
     statement = replace(
         statement,

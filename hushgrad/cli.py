@@ -19,7 +19,7 @@ from hushgrad.config import (
     presets,
 )
 from hushgrad.errors import UserError
-from hushgrad.output import SAVED_CONFIG, check_out
+from hushgrad.output import check_out
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -75,13 +75,8 @@ def _leads() -> bool:
 
 
 def _among_ranks() -> bool:
+    """As ``dpsgd.ranks.launched``, which would import torch."""
     return os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= set(os.environ)
-
-
-def _saved_config(out: Path | None) -> str | None:
-    """Of the run in ``out``, finished or not."""
-    places = (out.expanduser() / each for each in (SAVED_CONFIG, "private/config.yaml") if out)
-    return next((str(path) for path in places if path.is_file()), None)
 
 
 @app.command(
@@ -104,11 +99,15 @@ def train(
     The default preset is digits, or with --resume the settings of the run in DIR. For several processes, use
     torchrun --nproc-per-node N -m hushgrad train.
     """
-    saved = _saved_config(out) if resume else None
-    if resume and out and not (source or saved):
-        raise UserError(f"--out is {out}, which has no run to resume; check it, or name a preset or a config")
-    default = saved or DEFAULT_PRESET
-    config = load_config(*_settings(source or default, overrides, default))
+    named, changes = ("", []) if source is None else _settings(source, overrides, "")
+    if source == "":
+        raise UserError("the preset is empty; name a preset or a config")
+    if resume and out and not named:
+        from hushgrad.resuming import saved_config
+
+        config = saved_config(out.expanduser(), changes)
+    else:
+        config = load_config(named or DEFAULT_PRESET, changes)
     folder = _checked(out, overwrite=overwrite, dry_run=dry_run, resume=resume)
     if folder is None:
         from hushgrad.dry_run import show_plan

@@ -36,13 +36,15 @@ class Journey:
             if self.resumed
             else Memo(settings=settings_of(config), replaces=digest_of(out / "release"))
         )
-        self.finished = resume and not (self.resumed or overwrite) and self.memo.replaces is not None
-        self.shared = None
+        # Either part will do, since the release may have been moved away to publish it.
+        record, self.shared = out / "private/config.yaml", None
+        self.finished = not (self.resumed or overwrite) and (
+            record.exists() or self.memo.replaces is not None
+        )
         if self.finished:
-            earlier = settings_of(load_config(out / "private/config.yaml"))
-            require_settings(
-                config, earlier | {"seed": self.memo.settings["seed"]}, f"the finished run in {out}"
-            )
+            if record.exists():
+                earlier = settings_of(load_config(record)) | {"seed": self.memo.settings["seed"]}
+                require_settings(config, earlier, f"the finished run in {out}")
             return
         require_settings(config, self.memo.settings, f"the run in {out}")
         if privacy.ledger is not None and privacy.enabled:
@@ -103,7 +105,8 @@ class Journey:
         self.announce()
 
     def announce(self) -> None:
-        announce(json.loads((self._place.out / "release/report.json").read_bytes()), self._place.out)
+        if (report := self._place.out / "release/report.json").exists():
+            announce(json.loads(report.read_bytes()), self._place.out)
         if self.shared:
             print(f"Ledger: {self.shared.line()}.")
 

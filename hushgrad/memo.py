@@ -84,10 +84,10 @@ class Memo:
             and [{question.name: noise for question, noise in terms.noise.items()}, terms.delta]
         }
 
-    def impose_on(self, run: Run, whose: str) -> None:
+    def impose_on(self, run: Run, whose: str, fix: str = f"restore it, {_AFRESH}") -> None:
         for key, digest in _inputs(run).items():
             if digest != self.inputs[key]:
-                raise UserError(f"{key} has changed from {whose}; restore it, {_AFRESH}")
+                raise UserError(f"{key} has changed from {whose}; {fix}")
         units, terms = run.kind.units, self.plan["terms"]
         bits = np.frombuffer(base64.b64decode(self.held), np.uint8)
         units.held = np.unpackbits(bits, count=len(units.held)).astype(bool)
@@ -104,16 +104,18 @@ def settings_of(config: Config) -> dict[str, Any]:
     return json.loads(json.dumps(values))
 
 
-def require_settings(config: Config, theirs: dict[str, Any], whose: str) -> None:
+def require_settings(
+    config: Config, theirs: dict[str, Any], whose: str, fix: str = f"set it as it was, {_AFRESH}"
+) -> None:
     for key, ours in settings_of(config).items():
         then = theirs.get(key, KEYS[key].default)  # A later release may add a key.
         if ours == then:
             continue
         if key == "seed":
             problem = "seed is new" if then is None else "seed is missing" if ours is None else "seed differs"
-            raise UserError(f"{problem}, beside {whose}; give it as it was, {_AFRESH}")
+            raise UserError(f"{problem}, beside {whose}; {fix}")
         now, before = ("empty" if each is None else f"{each!r:.80}" for each in (ours, then))
-        raise UserError(f"{key} is {now}, but {before} in {whose}; set it as it was, {_AFRESH}")
+        raise UserError(f"{key} is {now}, but {before} in {whose}; {fix}")
 
 
 def _inputs(run: Run) -> dict[str, str | None]:

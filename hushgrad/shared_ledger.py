@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accountants import BudgetExceeded, Event, Ledger, SecureRandom, runs
+from accountants.ledger import MIXED_UNITS
 from accountants.runs import NamedRun
 from accountants.statement import round_up
 from accountants.storage import Charge
@@ -90,13 +91,18 @@ class SharedLedger:
         budget = self._ledger.budget
         return {"epsilon": budget if budget < math.inf else None, "delta": self._ledger.delta}
 
-    def notes(self) -> tuple[str, ...]:
-        budget, delta = self._ledger.budget, self._ledger.delta
-        limit = f", which holds them all to epsilon {round_up(budget)} and delta {delta!r}"
-        return (
-            "This epsilon is this run's alone. It shares a ledger with other releases from the same data"
-            f"{limit * (budget < math.inf)}.",
-        )
+    def notes(self, *, warm_start: bool = False) -> tuple[str, ...]:
+        """``warm_start`` is whether the run began from a release of the same data."""
+        budget, record = self._ledger.budget, runs.record_of(self._ledger)
+        limit = f"That ledger's charges together stay within epsilon {round_up(budget)}"
+        said = {
+            "This run is charged to a shared ledger. The guarantee leaves out its other releases.": True,
+            f"{limit} and delta {self._ledger.delta!r}.": budget < math.inf,
+            "That ledger counts the earlier release only if it was charged there too.": warm_start,
+            "That ledger's figure holds only while the seeds of its charges are secret.": self._ledger.seeded,
+            f"On that ledger: {MIXED_UNITS}": len({charge.people for charge in record.charges}) > 1,
+        }
+        return tuple(text for text, applies in said.items() if applies)
 
     def line(self) -> str:
         return f"{round_up(self._ledger.epsilon())} of {self._ledger.budget:g} is used in {self._path}"

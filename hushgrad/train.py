@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import dpsgd
-from accountants import Ledger
+from accountants import Ledger, runs
 from dpsgd.checkpoints import Folder
 from dpsgd.ranks import Ranks
 from hushgrad import baseline, claims, monitoring
@@ -112,22 +112,24 @@ def _lead(config: Config, journey: Journey, ranks: Ranks) -> None:
 
 
 def _follow(config: Config, first: Memo, ranks: Ranks) -> None:
-    require_settings(config, first.settings, "rank 0's run")
+    require_settings(config, first.settings, "rank 0's run", "give every rank the same settings")
     run = Run(config, first.key)
     memo = Memo(**ranks.from_lead(dict))
-    ranks.from_each(lambda: memo.impose_on(run, "rank 0's"))
+    ranks.from_each(lambda: memo.impose_on(run, "rank 0's", "give every rank the same files"))
     task = run.task(Survey(run.plan.terms, _ledger(config), None, memo.answers, ranks.from_lead))
     with run.running("training"):
         _trainer(run, task, _ledger(config), *ranks.from_lead(tuple)).fit()
 
 
 class _Trainer(dpsgd.Trainer):
-    def _finish(self) -> None:
+    def _record_the_end(self) -> None:
         """The last step releases nothing here: the weights stay in ``private/`` until they are published."""
         self._progress.save_if_new()
 
     def close(self) -> None:
+        """Metrics that are drawn and then lost in a crash must not stay on the ledger's copy."""
         self._progress.let_go()
+        runs.keep_copy(self.ledger, None)
 
 
 class _AtStart(dpsgd.callbacks.Callback):
@@ -228,5 +230,12 @@ def _with_advice(place: Unfinished) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):
         if place.memo.exists():
-            print(f"Stopped. To go on: hushgrad train --resume --out {place.out}", file=sys.stderr)
+            print("Stopped. To go on, run the same command with --resume.", file=sys.stderr)
         raise
+    except OSError as error:
+        if not place.memo.exists():
+            raise
+        raise UserError(
+            f"{error.filename or place.out}: {error.strerror or error}. The last checkpoint is whole; make "
+            "room on the disk, and run the same command with --resume"
+        ) from None

@@ -352,6 +352,53 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
     assert Child(_with_no_room, tmp_path).result() == ([LATEST, "ledger-copy.json"], True, 8)
 
 
+@pytest.mark.parametrize("fault", ["disk", "callback"])
+def test_a_fault_at_the_last_step_cannot_leave_a_release_unrecorded(tmp_path, monkeypatch, fault):
+    def fail(trainer, *_):
+        if fault == "disk" or trainer.steps_taken in (7, 8):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    trainer = saved_at(6, tmp_path, callbacks=[fail] * (fault == "callback"))
+    early = (tmp_path / LATEST).read_bytes()
+    with monkeypatch.context() as patch:
+        if fault == "disk":
+            patch.setattr(safetensors.torch, "save_file", fail)
+        else:
+            with pytest.raises(OSError, match="No space"):
+                trainer.step()
+            assert checkpoints.Folder(tmp_path).read()["step"] == 7
+        with pytest.raises((CheckpointError, OSError)):
+            trainer.fit(progress=False)
+    if fault == "disk":
+        with pytest.raises(CheckpointError, match="must not be published"):
+            trainer.statement()
+        trainer.fit(progress=False)
+    assert trainer.statement().epsilon <= 2
+    (tmp_path / LATEST).write_bytes(early)
+    with pytest.raises(BudgetExceeded, match="new charge"):
+        make(tmp_path)
+
+
+def test_what_is_unfrozen_or_added_in_a_run_stays_so(tmp_path):
+    def start(folder):
+        def widen(trainer):
+            if trainer.steps_taken == 2:
+                trainer.model[2].bias.requires_grad_()
+                trainer.optimizer.add_param_group({"params": trainer.model[0].parameters(), "lr": 0.2})
+
+        torch.manual_seed(0)
+        model = network()
+        optimizer = lambda _, lr: torch.optim.Adam(model[1:].parameters(), lr)  # noqa: E731
+        return make(folder, model, optimizer, callbacks=[widen], checkpoint_every=folder and 4, **EXACT)
+
+    (whole := start(None)).fit(progress=False)
+    first = start(tmp_path)
+    for _ in range(5):
+        first.step()
+    (second := start(tmp_path)).fit(progress=False)
+    assert torch.equal(weights(second), weights(whole))
+
+
 def test_a_disk_that_is_full_from_the_start_costs_nothing(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -392,6 +439,7 @@ def test_redoing_released_steps_is_a_new_charge(tmp_path, in_a_file):
 
     (folder / LATEST).write_bytes(early)
     (behind := make(folder, **ledger())).fit(progress=False)
+    assert behind.ledger.epsilon() == behind.statement().epsilon
     assert behind.ledger.charges == (step * 8, step * 3)
     assert behind.statement().epsilon == pytest.approx(epsilon(step * 11, delta=1e-5))
 
@@ -418,6 +466,8 @@ def test_a_ledger_file_catches_a_copied_folder_and_must_be_the_same_one(tmp_path
     a.fit(progress=False)
     with pytest.raises(BudgetExceeded, match="new charge"):
         b.fit(progress=False)
+    with pytest.raises(CheckpointError, match="must not be published"):
+        b.statement()
     with pytest.raises(BudgetExceeded, match="new charge"):
         make(tmp_path / "b", ledger=ledger())
 
@@ -436,13 +486,34 @@ def test_a_release_that_a_restarted_script_makes_again_counts_again(tmp_path):
         make(tmp_path, ledger=script())
 
 
+def test_a_release_after_the_run_counts_at_every_start(tmp_path):
+    for starts in (1, 2, 3):
+        trainer = make(tmp_path / "run", ledger=Ledger(epsilon=4, delta=1e-5))
+        trainer.fit(progress=False)
+        trainer.ledger.spend(Laplace(9.0))
+        assert trainer.ledger.charges[1:] == (Laplace(9.0),) * starts
+    shutil.rmtree(tmp_path / "run")
+    trainer.ledger.spend(Laplace(9.0))
+    assert len(trainer.statement().charges) == 5
+
+
+def test_a_seeded_release_that_is_made_again_is_refused(tmp_path):
+    def script():
+        make(None, ledger=(ledger := Ledger(epsilon=9, delta=1e-5)), seed=1).step()
+        saved_at(1, tmp_path, ledger=ledger)
+
+    script()
+    with pytest.raises(CheckpointError, match="its noise may repeat"):
+        script()
+
+
 def test_two_phases_on_one_ledger_are_each_counted_once(tmp_path):
-    for _ in range(3):
-        ledger = Ledger(epsilon=4, delta=1e-5)
-        make(tmp_path / "first", ledger=ledger).fit(progress=False)
+    for starts in (1, 2, 3, 4):
+        (ledger := Ledger(epsilon=4, delta=1e-5)).spend(Laplace(9.0))
+        if starts != 3:  # A script may skip a phase that is over.
+            make(tmp_path / "first", ledger=ledger).fit(progress=False)
         second = saved_at(1, tmp_path / "second", ledger=ledger, steps=5)
-        assert len(ledger.charges) == 2
-    assert second.steps_taken == 3
+        assert (second.steps_taken, len(ledger.charges)) == (starts, 2 + starts)
 
 
 def test_a_checkpoint_holds_no_seed_and_no_pickle(tmp_path):

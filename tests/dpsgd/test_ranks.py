@@ -25,9 +25,9 @@ def rank():
     return int(os.environ["RANK"])
 
 
-def _exact(device, data=None, **changes):
+def _exact(device, data=None, build=network, **changes):
     torch.manual_seed(rank())  # Rank 0's weights must win.
-    trainer = make(None, network().to(device), SGD, data, **EXACT | changes)
+    trainer = make(None, build().to(device), SGD, data, **EXACT | changes)
     trainer.fit(progress=False)
     return weights(trainer).cpu()
 
@@ -56,11 +56,24 @@ def _samples(device, size, batch_size, steps, loss=lambda model, batch: model(ba
     return torch.stack(counts), reductions.call_count
 
 
+class Projected(nn.Linear):
+    """With random tensors that no state_dict has."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.plain, self.drop = torch.randn(4, 4), nn.Dropout(1e-12)
+        self.register_buffer("expanded", torch.randn(4).expand(4, 4), persistent=False)
+
+    def forward(self, x):
+        return self.drop(super().forward(x @ self.plain + x @ self.expanded))
+
+
 def _measurements(device="cpu"):
     return dict(
         exact=_exact(device),
         people=_exact(device, unit_ids=[i % 7 for i in range(40)], batch_size=7),
         few=_exact(device, rows(2), batch_size=2),
+        hidden=_exact(device, build=Projected),
         noise=_noise(device),
         seeded=_noise(device, seed=5),
         again=_noise(device, seed=5),
@@ -78,7 +91,7 @@ def measured(count):
 
 
 @pytest.mark.parametrize("count", COUNTS[1:])
-@pytest.mark.parametrize("case", ["exact", "people", "few"])
+@pytest.mark.parametrize("case", ["exact", "people", "few", "hidden"])
 def test_with_no_noise_any_number_of_ranks_gives_the_same_weights(count, case):
     for result in measured(count):
         torch.testing.assert_close(result[case], measured(1)[0][case], rtol=0, atol=1e-6)
@@ -199,6 +212,8 @@ def _mistakes(folder):
         lambda: make(None, nn.parallel.DistributedDataParallel(network())),
         lambda: make(None, ledger=Ledger(epsilon=1, delta=1e-5, path=folder / "ledger")),
         charged_alone,
+        lambda: make(None, views=1 + odd),
+        lambda: make(None, loss=lambda model, batch: squared(model, batch) * (1 + odd)),
         lambda: drifting(lambda trainer: trainer.model.eval()),
         lambda: drifting(lambda trainer: trainer.model[0].weight.mul_(2)),
         lambda: drifting(lambda trainer: trainer.optimizer.param_groups[0].update(lr=1)),
@@ -219,7 +234,7 @@ def test_ranks_that_disagree_are_all_told_why(tmp_path):
         "module that it wraps",
         "past the budget",
     ]
-    reasons += ["rank 0's lacks", *["rank 1 differs"] * 3]
+    reasons += ["rank 0's lacks", "views is 2", "different gradients", *["rank 1 differs"] * 3]
     for i, (said, steps) in enumerate(on_ranks(2, _mistakes, tmp_path)):
         assert [text for reason, text in zip(reasons, said, strict=True) if reason not in text] == []
         assert steps == 1 + i

@@ -53,7 +53,7 @@ def stopped(run, here, monkeypatch):
             status, _, said = run("train", *arguments, "--out", out)
         assert (status, said.splitlines()[-1]) == (
             143,
-            f"Stopped. To go on: hushgrad train --resume --out {out}",
+            "Stopped. To go on, run the same command with --resume.",
         )
 
     return stopped
@@ -159,6 +159,9 @@ def test_what_a_resume_refuses(stopped, run, people):
     before = contents("out")
     status, said, _ = run("train", "--resume", "--out", "out")
     assert (status, "already finished" in said, contents("out")) == (0, True, before)
+    shutil.move("out/release", "published")
+    assert "already finished" in run("train", *TABLE, "--resume", "--out", "out")[1]
+    assert not Path("out/release").exists()
 
 
 def test_resume_with_nothing_to_resume(run, refusal):
@@ -250,6 +253,26 @@ def test_runs_and_tools_share_one_budget(train, run, refusal, people, released):
     assert len(ledger.charges) == 3
 
 
+def test_the_report_gives_the_shared_ledgers_own_caveats(train, run):
+    train(*SHORT, out="earlier")
+    Ledger(epsilon=9, delta=1e-5, path="l").reserve(Laplace(9.0), steps=1, seeded=True, people=True)
+    settings = ("privacy.epsilon=2", "model.warm_start=earlier", "privacy.ledger=l")
+    assert run("train", *SHORT, *settings, "--out", "out")[0] == 0
+    said = " ".join(report_in("out")["privacy"]["assumptions"])
+    assert all(
+        each in said for each in ("only if it was charged there", "seeds of its", "On that ledger: Each")
+    )
+
+
+def test_metrics_that_a_crash_lost_are_not_charged(run, people, monkeypatch):
+    people()
+    with monkeypatch.context() as patch:
+        patch.setattr("hushgrad.train.write_report", lambda *_, **__: sys.exit(9))
+        assert run("train", *TABLE, "privacy.ledger=l", "--out", "out")[0] == 9
+    assert run("train", "--resume", "--out", "out")[0] == 0
+    assert len(Ledger.open("l").charges) == 1
+
+
 def test_one_seed_gives_each_run_on_a_ledger_its_own_noise(train, released):
     for ledger, out in (("l", "a"), ("l", "b"), ("m", "c")):
         train(*SHORT, f"privacy.ledger={ledger}", "privacy.ledger_epsilon=30", out=out)
@@ -285,6 +308,17 @@ def test_the_average_is_what_is_released(train, private):
         assert any(Path("out/private/tensorboard").iterdir())
 
 
+def _on_another_machine(arguments):
+    """Only rank 0 has the output folder."""
+    return _command([*arguments, "--out", "out" if os.environ["RANK"] == "0" else "elsewhere"])
+
+
+def test_only_rank_0_needs_the_folder(stopped):
+    stopped(*SHORT)
+    assert [status for status, _ in on_ranks(2, _on_another_machine, ["train", "--resume"])] == [0, 0]
+    assert (report_in("out")["privacy"]["steps"], Path("elsewhere").exists()) == (12, False)
+
+
 def test_a_table_on_several_ranks_resumes_on_another_number(stopped, people):
     people()
     stopped(*TABLE[:3], "data.unit=name", "training.epochs=2")
@@ -298,11 +332,37 @@ def test_a_table_on_several_ranks_resumes_on_another_number(stopped, people):
         assert (status, "already holds a run" in said) == (2, True)
 
 
-def test_digits_under_torchrun(tmp_path):
+KILLER = """
+import os, torch
+
+calls = []
+
+def loss(model, batch):
+    calls.append(1)
+    if len(calls) == 60 and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+        os.kill(os.getpid(), 9)
+    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+"""
+
+
+def test_digits_under_torchrun_with_a_rank_that_dies(here):
+    (here / "killer.py").write_text(KILLER)
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = ["--nproc-per-node", "2", "-m", "hushgrad", "train", "digits", "privacy.epsilon=8"]
-    done = subprocess.run([*launch, *command, "--out", tmp_path], capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout.count("2 ranks")) == (0, 1), done.stderr
-    report = report_in(tmp_path)
+    launch += ["--nproc-per-node=2", "--max-restarts=1", "-m", "hushgrad"]
+    command = [
+        "train",
+        "digits",
+        "privacy.epsilon=8",
+        "training.loss=killer.py:loss",
+        "--resume",
+        "--out",
+        "out",
+    ]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    done = subprocess.run([*launch, *command], capture_output=True, text=True, timeout=300, env=environment)
+    assert (done.returncode, done.stdout.count("2 ranks"), "resuming" in done.stdout) == (0, 2, True), (
+        done.stderr
+    )
+    report = report_in("out")
     assert report["metrics"]["test_accuracy"] >= 0.85
     assert 7.92 <= report["privacy"]["epsilon"] <= 8
