@@ -4,14 +4,31 @@ Ours is ``Trainer.step()``: Poisson sampling, gathering, clipping, secure noise,
 The others are handed a ready batch of the expected size, and draw their noise with ``torch.randn``.
 """
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpsgd
+from accountants import SecureRandom
 
 OPACUS_MODES = ("hooks", "ghost", "ew")
+
+
+@contextmanager
+def sample_sizes():
+    sizes, sample = [], SecureRandom.poisson_sample
+
+    def watched(*args, **kwargs):
+        rows = sample(*args, **kwargs)
+        sizes.append(len(rows))
+        return rows
+
+    with mock.patch.object(SecureRandom, "poisson_sample", watched):
+        yield sizes
 
 
 def _sgd(model):

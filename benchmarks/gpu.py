@@ -9,11 +9,9 @@ import statistics
 import sys
 import time
 import warnings
-from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from unittest import mock
 
 import contenders
 import gpu_kernels
@@ -21,7 +19,6 @@ import interpreter
 import torch
 from gpu_workloads import FULL, TINY
 
-from accountants import SecureRandom
 from dpsgd.clipping.physical import is_out_of_memory
 from dpsgd.errors import reason
 
@@ -44,23 +41,10 @@ class Results(dict):
         draft.replace(self._path)
 
 
-@contextmanager
-def sample_sizes():
-    sizes, sample = [], SecureRandom.poisson_sample
-
-    def watched(*args, **kwargs):
-        rows = sample(*args, **kwargs)
-        sizes.append(len(rows))
-        return rows
-
-    with mock.patch.object(SecureRandom, "poisson_sample", watched):
-        yield sizes
-
-
 def timed(step, count, batch_size, device):
     """Milliseconds a step, queued as in training, and scaled from the examples drawn to those expected."""
     synchronize = torch.get_device_module(device).synchronize
-    with sample_sizes() as sizes:
+    with contenders.sample_sizes() as sizes:
         synchronize()
         start = time.perf_counter()
         for _ in range(count):

@@ -15,13 +15,15 @@ from workloads import WORKLOADS
 BATCHES = 20  # In the data set.
 
 
-def milliseconds(step, count):
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(count if step else 0):
-        step()
-    dist.barrier()
-    return 1e3 * (time.perf_counter() - start) / count
+def milliseconds(step, count, batch_size):
+    """For each ``batch_size`` examples that the ranks drew between them, since samples vary in size."""
+    with contenders.sample_sizes() as sizes:
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(count if step else 0):
+            step()
+        dist.all_reduce(drawn := torch.tensor(sum(sizes)))
+    return 1e3 * (time.perf_counter() - start) * batch_size / max(int(drawn), 1)
 
 
 def measure(workload, rounds, steps):
@@ -38,8 +40,11 @@ def measure(workload, rounds, steps):
         "apart": trainer(workload, distributed=False),
     }
     for step in contestants.values():
-        milliseconds(step, 3)
-    times = [{name: milliseconds(step, steps) for name, step in contestants.items()} for _ in range(rounds)]
+        milliseconds(step, 3, workload.batch_size)
+    times = [
+        {name: milliseconds(step, steps, workload.batch_size) for name, step in contestants.items()}
+        for _ in range(rounds)
+    ]
     return {name: [each[name] for each in times] for name in contestants}
 
 
@@ -64,8 +69,7 @@ def main():
     for size in args.batch_sizes or [workload.batch_size]:
         times = measure(workload._replace(batch_size=size), args.rounds, args.steps)
         ratios, limits = (
-            sorted(factor * a / b for a, b in zip(times["one"], times[name], strict=True))
-            for name, factor in (("all", 1), ("apart", args.ranks))
+            sorted(a / b for a, b in zip(times["one"], times[name], strict=True)) for name in ("all", "apart")
         )
         one, every, ratio, limit = map(statistics.median, (times["one"], times["all"], ratios, limits))
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
