@@ -59,6 +59,12 @@ class SharedLedger:
     def check(self, name: str, event: Event) -> None:
         with self._errors():
             self._run(name, event).check(())
+        if not runs.in_a_file(self._ledger):
+            room = "" if self._budget.ledger_epsilon else ", this run's own; privacy.ledger_epsilon sets more"
+            budget = self._ledger.budget
+            warnings.warn(
+                f"{self._path} will be a new ledger, with a budget of {budget:g}{room}", stacklevel=1
+            )
         if {charge.people for charge in runs.record_of(self._ledger).charges} - {self._flags[1]}:
             warnings.warn(
                 f"{self._path} has charges for rows and for people, so its budget protects a person only if "
@@ -71,11 +77,6 @@ class SharedLedger:
         with self._errors():
             if not runs.in_a_file(self._ledger):
                 self._ledger = self._made(self._path)
-                room = "" if self._budget.ledger_epsilon else ", this run's; privacy.ledger_epsilon sets more"
-                warnings.warn(
-                    f"{self._path} is a new ledger, with a budget of {self._ledger.budget:g}{room}",
-                    stacklevel=1,
-                )
             before = self.seeded_before if self._flags[0] else None
             return self._run(name, event).start((), seeded_before=before).number
 

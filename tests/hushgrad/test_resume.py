@@ -287,7 +287,7 @@ def test_mistakes_with_a_ledger(run, refusal, here):
     assert "name the ledger" in refusal("privacy.ledger_epsilon=3")
     assert "past the budget of 3" in refusal("privacy.ledger=new", "privacy.ledger_epsilon=3")
     assert not (here / "new").exists()
-    assert "is a new ledger" in run("train", *SHORT, "privacy.ledger=new", "--out", "out")[2]
+    assert "will be a new ledger" in run("train", *SHORT, "privacy.ledger=new", "--out", "out")[2]
     assert "past the budget of 8" in refusal(*SHORT, "privacy.ledger=new")
 
 
