@@ -1,4 +1,4 @@
-"""What training changes, apart from the ledger: all that a checkpoint keeps, and that the ranks share."""
+"""What training changes, apart from the ledger: its update, and its state for checkpoints and ranks."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -34,6 +34,21 @@ class Learner:
 
     def trained(self) -> dict[str, Tensor]:
         return {name: parameter for name, parameter in self.held().items() if parameter.requires_grad}
+
+    def drop_gradients(self) -> None:
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def update(self, parameters: dict[str, Tensor], means: list[Tensor], step: int) -> None:
+        """``means`` are the noised gradients."""
+        self.drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
+        _set_gradients(list(parameters.values()), means)
+        self.optimizer.step()
+        if self.scheduler is not None:
+            self.scheduler.step()
+        if self.average is not None:
+            self.average.update(parameters, step)
 
     def state(self) -> dict[str, Any]:
         weights = self.model.state_dict()
@@ -158,6 +173,17 @@ class Learner:
             seen[kind := type(callback).__name__] += 1
             named[f"{kind} {seen[kind]}"] = callback
         return named
+
+
+def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
+    """Fused optimizers need each gradient to be laid out as its parameter is."""
+    copies = []
+    for parameter, mean in zip(parameters, means, strict=True):
+        alike = mean.dtype == parameter.dtype and mean.stride() == parameter.stride()
+        parameter.grad = grad = mean if alike else torch.empty_like(parameter)
+        copies += [] if alike else [(grad, mean)]
+    if copies:
+        torch._foreach_copy_([grad for grad, _ in copies], [mean for _, mean in copies])
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, str]:

@@ -1,37 +1,42 @@
 """Checking that every rank computes the same gradient for the same example."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accountants import SecureRandom
-from dpsgd.clipping.sums import ClippedSum
+from dpsgd.clipping.engine import Clipper
+from dpsgd.clipping.forward import LossFn
 from dpsgd.ranks import Ranks
+from dpsgd.units import Units
 
 _VALUES = 4096  # Of each buffer.
 _TOLERANCE, _ROUGH_TOLERANCE = 1e-3, 5e-2  # The second is for 16 bits, and for a GPU's unordered sums.
 
 
 def require_one_function(
-    ranks: Ranks, clip: Callable[[SecureRandom], tuple[ClippedSum, list[Tensor]]], weights: list[Tensor]
+    ranks: Ranks, units: Units, model: nn.Module, loss_fn: LossFn, trained: dict[str, Tensor]
 ) -> None:
-    """``clip`` sums a few fixed examples. Nothing of the result is kept.
+    """Clip the first two units on every rank, under one seed. Nothing of the result is kept.
 
     Privacy:
         Other examples decide which rank clips one, so ranks that differ would let one example change the
         others' gradients. This finds what the ranks cannot share, such as a random tensor in a closure.
     """
-    device = weights[0].device
-    exact = device.type == "cpu" and all(each.itemsize > 2 for each in weights)
+    device = next(iter(trained.values())).device
+    exact = device.type == "cpu" and all(each.itemsize > 2 for each in trained.values())
 
     def close(a: Tensor, b: Tensor) -> bool:
         gap = (a - b).norm() if a.shape == b.shape else torch.inf
         return bool(gap <= (_TOLERANCE if exact else _ROUGH_TOLERANCE) * a.norm())
 
     def sketch() -> list[Tensor]:
-        sums, norms = clip(SecureRandom(seed=0))
+        rng = SecureRandom(seed=0)
+        loop = Clipper(
+            model, loss_fn, trained, max_grad_norm=1, clipping="flat", rng=rng, physical_batch_size=1
+        )
+        sums, norms = units.clip(torch.arange(min(units.count, 2), device="cpu"), loop, rng)
         parts = [each[:: len(each) // _VALUES + 1].cpu().double() for each in sums.buffers]
         return [torch.cat(parts), torch.cat(norms).cpu().double().nan_to_num(0, 0, 0)]
 

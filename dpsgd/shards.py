@@ -1,15 +1,14 @@
-"""One step's sample, drawn by several ranks."""
+"""One step's sample, drawn by one rank or several."""
 
 import zlib
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from accountants import SecureRandom
+from dpsgd.learner import Learner
 from dpsgd.plan import Plan
 from dpsgd.ranks import Ranks
 
@@ -19,22 +18,26 @@ _DRIFT = 1e-3  # Of the weights' norm. Unlike processors round an update differe
 
 class Draw(NamedTuple):
     units: Tensor  # This rank's part of the sample.
-    python_key: bytes | None = None  # For Python's generators, whose draw every example of a step shares.
-    signal: int = 0  # One that any rank has caught.
+    python_key: bytes  # For Python's generators, whose draw every example of a step shares.
+    signal: int = 0  # One that any of several ranks has caught, so that all stop at one step.
 
 
-def draw(plan: Plan, size: int, rng: SecureRandom, ranks: Ranks, signal: int, state: "State") -> Draw:
+def draw(
+    plan: Plan, size: int, rng: SecureRandom, ranks: Ranks, learner: Learner, step: int, signal: int
+) -> Draw:
     """Each rank samples its own shard, and those that drew more pass some on, so that none waits.
 
     Privacy:
         The shards divide the units, so together their samples are one Poisson sample, and each unit in it
         goes to exactly one rank. Which one can depend on the other units. So every rank must compute the same
-        function of an example, and ``state`` is compared.
+        function of an example, and their ``learner`` is compared.
     """
+    if ranks.count == 1:
+        return Draw(python_key=rng.secret(64), units=plan.sample(size, rng))
     ends = [size * rank // ranks.count for rank in range(ranks.count + 1)]
     chosen = np.zeros(-(-size // ranks.count), bool)
     chosen[plan.sample(ends[ranks.rank + 1] - ends[ranks.rank], rng).numpy()] = True
-    head = np.array([(*state, signal, rng.secret(64))], _HEAD).view(np.uint8)
+    head = np.array([(*_summary(learner, step), signal, rng.secret(64))], _HEAD).view(np.uint8)
     said = ranks.gather(torch.from_numpy(np.concatenate([head, np.packbits(chosen)]))).numpy()
     heads, shards = said[:, : len(head)].copy().view(_HEAD)[:, 0], said[:, len(head) :]
     same = (heads["setting"] == heads["setting"][0]) & np.isclose(
@@ -50,18 +53,13 @@ def draw(plan: Plan, size: int, rng: SecureRandom, ranks: Ranks, signal: int, st
     return Draw(torch.from_numpy(mine), heads["key"][0].tobytes(), int(heads["signal"].max()))
 
 
-class State(NamedTuple):
+@torch.no_grad()
+def _summary(learner: Learner, step: int) -> tuple[int, float]:
     """What must be the same on every rank, in a few bytes."""
-
-    setting: int
-    size: float
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, model: nn.Module, optimizer: Optimizer, trained: Mapping[str, Tensor], step: int) -> "State":
-        layout = [(name, *each.shape, each.dtype, each.device.type) for name, each in trained.items()]
-        rates = [f"{float(group.get('lr') or 0):.6g}" for group in optimizer.param_groups]
-        modes = bytes(bool(module.training) for module in model.modules())
-        norms = torch._foreach_norm(list(trained.values()))
-        size = torch.stack([norm.to(norms[0].device) for norm in norms]).cpu().double().norm()
-        return cls(zlib.crc32(repr((step, layout, rates, modes)).encode()), float(size))
+    trained = learner.trained()
+    layout = [(name, *each.shape, each.dtype, each.device.type) for name, each in trained.items()]
+    rates = [f"{float(group.get('lr') or 0):.6g}" for group in learner.optimizer.param_groups]
+    modes = bytes(bool(module.training) for module in learner.model.modules())
+    norms = torch._foreach_norm(list(trained.values())) if trained else [torch.zeros(())]
+    size = torch.stack([norm.to(norms[0].device) for norm in norms]).cpu().double().norm()
+    return zlib.crc32(repr((step, layout, rates, modes)).encode()), float(size)

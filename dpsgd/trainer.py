@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -28,17 +27,17 @@ from dpsgd.clipping.forward import LossFn
 from dpsgd.clipping.guard import check_model
 from dpsgd.clipping.replay import Graphs, Replayer, check_cuda_graphs
 from dpsgd.clipping.sums import ClippedSum
-from dpsgd.datasets import Reader
 from dpsgd.errors import CheckpointError, RankLost
 from dpsgd.fingerprints import Data
 from dpsgd.interrupts import Interrupts
 from dpsgd.learner import Learner
-from dpsgd.people import ROWS_PER_UNIT, People
+from dpsgd.people import ROWS_PER_UNIT
 from dpsgd.plan import Plan
 from dpsgd.probe import require_one_function
 from dpsgd.progress import Progress
 from dpsgd.ranks import RANK_TIMEOUT, Ranks
-from dpsgd.shards import Draw, State, draw
+from dpsgd.shards import draw
+from dpsgd.units import Units
 
 WORKINGS = "Checkpoints and logs, which must stay private, and the run's processes with their network."
 
@@ -133,16 +132,15 @@ class Trainer:
         arguments.check_optimizer(optimizer)
         average = None if ema_decay is None else Average(ema_decay)
         self._learner = Learner(model, optimizer, scheduler, average, hooks.checked(callbacks))
-        self._loss_fn, self._reader = loss_fn, Reader(dataset, checks.whole("views", views, least=1))
-        rows_per_unit = checks.whole("rows_per_unit", rows_per_unit, least=1)
-        self._people = None if unit_ids is None else People(unit_ids, self._reader.size, rows_per_unit)
-        self._size = self._reader.size if self._people is None else len(self._people)
+        self._loss_fn = loss_fn
+        self._units = Units(dataset, views=views, unit_ids=unit_ids, rows_per_unit=rows_per_unit)
+        people = self._units.people
         trained = self._learner.trained()
         if not set(map(id, trained.values())) & set(map(id, model.parameters())):
             raise ValueError(
                 "optimizer holds no trainable parameter of model; build it from model.parameters()"
             )
-        if self._reader.size == 0 and units is None:
+        if self._units.count == 0 and units is None:
             raise ValueError("dataset is empty; it needs at least one row")
         if ledger is not None and not isinstance(ledger, Ledger):
             raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
@@ -152,7 +150,7 @@ class Trainer:
         self._seed = None if seed is None else checks.whole("seed", seed, least=0)
         self._physical_batch_size = check_physical_batch_size(physical_batch_size)
         plan = Plan.make(
-            units=self._size if units is None else units,
+            units=self._units.count if units is None else units,
             batch_size=batch_size,
             max_grad_norm=max_grad_norm,
             clipping=clipping,
@@ -166,11 +164,9 @@ class Trainer:
         ledger = ledger if ledger is not None else Ledger(epsilon=epsilon or math.inf, delta=delta)
         arguments.check_scheduler(scheduler)
         self._checkpoint_every = arguments.check_interval(checkpoint, checkpoint_every)
-        folder, device = (
-            None if checkpoint is None else Folder(checkpoint),
-            next(iter(trained.values())).device,
-        )
-        data = Data(dataset, self._people, data_id, device)
+        folder = None if checkpoint is None else Folder(checkpoint)
+        device = next(iter(trained.values())).device
+        data = Data(dataset, people, data_id, device)
         self._ranks = Ranks(
             join=checks.one_of("distributed", distributed, (True, False)),
             timeout=checks.number("rank_timeout", rank_timeout, "from 1 to 1e6", lambda x: 1 <= x <= 1e6),
@@ -180,14 +176,14 @@ class Trainer:
         terms |= {
             "noise_multiplier": plan.noise_multiplier if epsilon is None else None,
             "seed": seed is not None,
-            "unit_ids": self._people is not None,
+            "unit_ids": people is not None,
             "views": int(views),
-            "rows_per_unit": None if self._people is None else rows_per_unit,
+            "rows_per_unit": None if people is None else people.most_rows,
         }
         self._progress = Progress(plan, terms, ledger, self._learner, self._ranks)
         self._progress.open(folder, data)
-        if self._ranks.count > 1 and self._size:
-            require_one_function(self._ranks, self._first_units, list(trained.values()))
+        if self._ranks.count > 1 and self._units.count:
+            require_one_function(self._ranks, self._units, model, loss_fn, trained)
         checks.warn_of_large_delta(ledger.delta, plan.units)
         self._doubts, self._interrupts = Doubts(), Interrupts()
         self._unstarted = list(self._learner.callbacks)
@@ -328,7 +324,7 @@ class Trainer:
         statement = self.ledger.statement(units=self._plan.units)
         if self._progress.saves or self._ranks.count > 1:
             statement = replace(statement, not_covered=(*statement.not_covered, WORKINGS))
-        if self._people is None:
+        if (people := self._units.people) is None:
             # On a ledger whose unit is a person, this run's number of rows is not a number of people.
             note = f"The number of rows in this run, {self._plan.units}, is treated as public."
             return (
@@ -336,7 +332,7 @@ class Trainer:
                 if statement.people
                 else statement
             )
-        note = f"A step used at most {self._people.most_rows} of a person's rows, and clipped them together."
+        note = f"A step used at most {people.most_rows} of a person's rows, and clipped them together."
         unreserved = (MIXED_UNITS,) if statement.charges and not statement.people else ()
         return replace(statement, people=True, notes=(*statement.notes, *unreserved, note))
 
@@ -350,7 +346,7 @@ class Trainer:
             progress.start()
         if first:
             self._rng = SecureRandom(seed=self._seed, stream=(stream := progress.stream()))
-        self._drop_gradients()  # To free their memory.
+        self._learner.drop_gradients()  # To free their memory.
         parameters = self._learner.trained()
         with self._saving_if_a_rank_is_lost():
             sums = self._clipped_sums(parameters)
@@ -368,13 +364,7 @@ class Trainer:
             ranks.sum_(sums.buffers)
         assert progress.reservation is not None
         progress.reservation.spend()
-        self._drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
-        _set_gradients(list(parameters.values()), list(sums.totals.values()))
-        self.optimizer.step()
-        if self.scheduler is not None:
-            self.scheduler.step()
-        if self._learner.average is not None:
-            self._learner.average.update(parameters, self.steps_taken)
+        self._learner.update(parameters, list(sums.totals.values()), self.steps_taken)
 
     def _finish(self) -> None:
         self._unrecorded = True
@@ -403,60 +393,29 @@ class Trainer:
         if self._learner.average is not None and self._learner.average.applied:
             raise RuntimeError(f"{method}() was called inside averaged(); call it before or after that block")
 
-    def _drop_gradients(self) -> None:
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
-    def _draw(self, parameters: dict[str, Tensor]) -> Draw | None:
-        """The ranks' sample. They also agree here to stop, if any of them has caught a signal."""
-        if self._ranks.count == 1:
-            return None
-        state = State.of(self.model, self.optimizer, parameters, self.steps_taken)
-        drawn = draw(self._plan, self._size, self._rng, self._ranks, self._interrupts.caught, state)
+    def _clipped_sums(self, parameters: dict[str, Tensor]) -> ClippedSum:
+        plan, rng = self._plan, self._rng
+        drawn = draw(
+            plan,
+            self._units.count,
+            rng,
+            self._ranks,
+            self._learner,
+            self.steps_taken,
+            self._interrupts.caught,
+        )
         if drawn.signal:
             self._ranks.from_lead(self._progress.save_if_new)
             self._interrupts.deliver(drawn.signal)
-        return drawn
-
-    def _clipped_sums(self, parameters: dict[str, Tensor]) -> ClippedSum:
-        drawn = self._draw(parameters) if parameters else None
         clipper = (Clipper if self._graphs is None else partial(Replayer, self._graphs))(
             self.model,
             self._loss_fn,
             parameters,
-            max_grad_norm=self._plan.max_grad_norm,
-            clipping=self._plan.clipping,
-            rng=self._rng,
+            max_grad_norm=plan.max_grad_norm,
+            clipping=plan.clipping,
+            rng=rng,
             physical_batch_size=self._physical_batch_size,
             doubts=self._doubts,
-            python_key=drawn.python_key if drawn else None,
+            python_key=drawn.python_key,
         )
-        return self._clip(
-            clipper, drawn.units if drawn else self._plan.sample(self._size, self._rng), self._rng
-        )[0]
-
-    def _first_units(self, rng: SecureRandom) -> tuple[ClippedSum, list[Tensor]]:
-        options: dict[str, Any] = dict(max_grad_norm=1.0, clipping="flat", physical_batch_size=1)
-        clipper = Clipper(self.model, self._loss_fn, self._learner.trained(), rng=rng, **options)
-        return self._clip(clipper, torch.arange(min(self._size, 2), device="cpu"), rng)
-
-    def _clip(self, clipper: Clipper, sample: Tensor, rng: SecureRandom) -> tuple[ClippedSum, list[Tensor]]:
-        groups, devices = (
-            [sample] if self._people is None else self._people.rows_of(sample, rng),
-            clipper.devices,
-        )
-        return clipper.run(
-            lambda: (b.to(devices[0]) for rows in groups for b in self._reader.read(rows, rng, devices))
-        )
-
-
-def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
-    """Fused optimizers need each gradient to be laid out as its parameter is."""
-    copies = []
-    for parameter, mean in zip(parameters, means, strict=True):
-        alike = mean.dtype == parameter.dtype and mean.stride() == parameter.stride()
-        parameter.grad = grad = mean if alike else torch.empty_like(parameter)
-        copies += [] if alike else [(grad, mean)]
-    if copies:
-        torch._foreach_copy_([grad for grad, _ in copies], [mean for _, mean in copies])
+        return self._units.clip(drawn.units, clipper, rng)[0]

@@ -15,9 +15,8 @@ from accountants import SecureRandom
 from accountants.statement import round_up
 from dpsgd.clipping.engine import Clipper, trainable
 from dpsgd.clipping.guard import check_model
-from dpsgd.datasets import Reader
 from dpsgd.noise import noised_mean_
-from dpsgd.people import People
+from dpsgd.units import Units
 from hushgrad import baseline
 from hushgrad.run import Run
 from hushgrad.schema import Config
@@ -90,17 +89,19 @@ def _seconds(run: Run, step: Callable[[int], None], size: int) -> float:
 
 def _stepper(run: Run, task: Task) -> Callable[[int], None]:
     config, rng, optimizer = run.config, SecureRandom(), run.optimizer(task)
-    reader, ids = Reader(task.train.dataset, config.training.views), task.train.people
-    people = None if ids is None else People(ids, reader.size, config.data.rows_per_unit)
+    units = Units(
+        task.train.dataset,
+        views=config.training.views,
+        unit_ids=task.train.people,
+        rows_per_unit=config.data.rows_per_unit,
+    )
     parameters = trainable(task.model)
 
     def plain(size: int) -> None:
-        rows = round(size * reader.size / run.plan.units)
-        baseline.step(run, task, optimizer, np.random.default_rng().permutation(reader.size)[:rows])
+        rows = round(size * units.reader.size / run.plan.units)
+        baseline.step(run, task, optimizer, np.random.default_rng().permutation(units.reader.size)[:rows])
 
     def private(size: int) -> None:
-        sample = torch.randperm(reader.size if people is None else len(people))[:size]
-        groups = [sample] if people is None else people.rows_of(sample, rng)
         clipper = Clipper(
             task.model,
             task.loss,
@@ -110,9 +111,7 @@ def _stepper(run: Run, task: Task) -> Callable[[int], None]:
             rng=rng,
             physical_batch_size=config.training.physical_batch_size,
         )
-        sums, _ = clipper.run(
-            lambda: (b.to(run.device) for rows in groups for b in reader.read(rows, rng, clipper.devices))
-        )
+        sums, _ = units.clip(torch.randperm(units.count)[:size], clipper, rng)
         sums.clear()
         noised_mean_(sums.buffers, std=0.0, divisor=1, rng=rng)
         for parameter in parameters.values():
