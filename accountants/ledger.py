@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -156,9 +157,10 @@ class Ledger:
         """What has been spent so far. Another program's plan counts in full."""
         record = self._current()
         planned = _planned(record)
+        released = {run.position: sum(run.released) for run in record.runs.values()}
+        own = {i: parts for i, parts in self._own.items() if parts[0].taken >= released.get(i, 0)}
         spent = [
-            compose(part.spent for part in self._own[i]) if i in self._own else event
-            for i, event in enumerate(planned)
+            compose(part.spent for part in own[i]) if i in own else event for i, event in enumerate(planned)
         ]
         # Each bound has its own slack, and a part of the plan never costs more than the whole.
         return min(_reading(record, spent), _reading(record, planned))
@@ -214,26 +216,28 @@ class Ledger:
             return list(self._own[position])
 
     def _change(self, changed: Callable[[Record], Record]) -> Record:
-        path = self._path or (self._copy if self._copy and self._copy.exists() else None)
+        path = self._path or self._copy
+        if self._copy is not None and not self._copy.exists():
+            warnings.warn(
+                f"{path} is gone, so a restart will not know of this charge or later ones; leave a "
+                "checkpoint folder in place while its ledger is in use, or use a ledger file",
+                stacklevel=4,
+            )
+            self._copy = path = None
         with self._lock, nullcontext() if path is None else storage.locked(path):
-            record = self._current()
-            if path is not None and self._path is None:
-                if storage.continues(copied := storage.read(path), record):
-                    record = copied
-                else:  # The folder has passed to another run.
-                    self._copy = path = None
+            record = self._current(path)
             record = changed(record)
             if path is not None:
                 storage.write(path, record)
             self._record = record
             return record
 
-    def _current(self) -> Record:
+    def _current(self, path: Path | None = None) -> Record:
         with self._lock:
-            if self._path is not None:
-                record = storage.read(self._path)
+            if (path := path or self._path) is not None:
+                record = storage.read(path)
                 if not storage.continues(record, self._record):
-                    raise ValueError(f"ledger {self._path} was replaced, and has lost charges; restore it")
+                    raise ValueError(f"ledger {path} was replaced, and has lost charges; restore it")
                 self._record = record
             return self._record
 

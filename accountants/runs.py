@@ -47,7 +47,10 @@ class NamedRun:
 
         def started(record: Record) -> Record:
             if self.name not in record.runs and seeded_before not in (None, seeded_charges(record)):
-                raise BudgetExceeded("another seeded run was charged first, and this one may share its noise")
+                raise BudgetExceeded(
+                    "another seeded run was charged while this one started, and they could share noise; "
+                    "nothing was spent, so run it again"
+                )
             record = self._paid_to_finish(record, line)
             run = record.runs[self.name]
             starts = max(len(run.released), len(line)) + 1
@@ -124,37 +127,37 @@ def keep_copy(ledger: Ledger, path: Path | None) -> None:
         ledger._copy = path
 
 
-def restore(ledger: Ledger, stored: Record, name: str, copies: Sequence[Path]) -> None:
-    """Bring ``ledger`` up to the record of run ``name``, or the first of ``copies`` that continues it.
-
-    If none does, the last is written anew.
+def restore(ledger: Ledger, stored: Record, copy: Path) -> None:
+    """Bring ``ledger`` up to the record that a checkpoint ``stored``, and to the ``copy`` that it names.
 
     Privacy:
-        A ledger in memory was made anew, so its charges are new releases even where they look like the stored
-        ones, and both count.
+        A ledger has one home: its file, or else the first copy that was kept of it. One with none was made
+        anew, so its charges are new releases even where they look like the stored ones, and both count.
     """
     with ledger._lock:
-        _require_terms(own := ledger._current(), stored, "the checkpoint's")
-        if in_a_file(ledger):
+        home = ledger._path or (ledger._copy if ledger._copy and ledger._copy.exists() else None)
+        _require_terms(own := ledger._current(home), stored, "the checkpoint's")
+        if home is not None:
             if not storage.continues(own, stored):
-                raise ValueError(f"ledger {ledger._path} lacks charges that this run saw on it; restore it")
+                raise ValueError(
+                    f"ledger {home} lacks charges that this run saw; give the one that it began on"
+                )
             return
-        home, known = copies[-1], name in own.runs or ledger._copy is not None
-        for path in filter(Path.exists, copies):
-            if storage.continues(copied := storage.read(path), stored):
-                home, stored = path, copied
-                break
-        if known and storage.continues(own, stored):
-            stored = own
-        elif known and storage.continues(stored, own):
-            pass
-        elif own.runs:
-            raise ValueError("ledger has other runs than the checkpoint's; use a ledger file for them all")
-        else:
-            shift, stored = len(stored.charges), _with_all(ledger, stored, own.charges)
-            ledger._own = {i + shift: parts for i, parts in ledger._own.items()}
-        ledger._record = stored
-        keep_copy(ledger, home)
+        with storage.locked(copy):
+            latest = storage.read(copy) if copy.exists() else stored
+            if not storage.continues(latest, stored):
+                raise ValueError(f"{copy} lacks charges that this run saw; restore it")
+            if own.runs and storage.continues(own, latest):
+                latest = own
+            elif own.runs and not storage.continues(latest, own):
+                raise ValueError(
+                    "ledger has other runs than the checkpoint's; use a ledger file for them all"
+                )
+            elif not own.runs:
+                shift, latest = len(latest.charges), _with_all(ledger, latest, own.charges)
+                ledger._own = {i + shift: parts for i, parts in ledger._own.items()}
+            storage.write(copy, latest)
+        ledger._record, ledger._copy = latest, copy
 
 
 def _with_all(ledger: Ledger, record: Record, charges: Sequence[Charge]) -> Record:

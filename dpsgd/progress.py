@@ -3,7 +3,9 @@
 import os
 import secrets
 import time
+import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from accountants import Ledger, runs, storage
@@ -95,6 +97,9 @@ class Progress:
         if self._folder is None:
             return
         began = time.monotonic()
+        if not _has_a_home(self.ledger):
+            with self._folder.writing():
+                runs.keep_copy(self.ledger, self._folder.ledger_copy)
         self._folder.write(self._state())
         self._saved, now = self.taken, time.monotonic()
         self._due = now + max(_SECONDS, _TIME_MULTIPLE * (now - began))
@@ -158,6 +163,8 @@ class Progress:
         if folder is not None:
             folder.claim()
             stored = folder.read()
+        if folder is not None and stored is None and not _has_a_home(self.ledger):
+            _require_no_release(folder)
         if folder is None or stored is None:
             self.ledger.check(self.plan.event)
             self._data = data.fingerprint()
@@ -174,12 +181,12 @@ class Progress:
             )
         self._adopt(stored)
         try:
-            copies = [
-                (folder.path / (stored["ledger_copy"] or folder.ledger_copy)).resolve(),
-                folder.ledger_copy,
-            ]
+            record, copy = (
+                storage.parse(stored["ledger"], folder.latest),
+                _copy_named(folder, stored, self.ledger),
+            )
             with folder.writing():
-                runs.restore(self.ledger, storage.parse(stored["ledger"], folder.latest), self._name, copies)
+                runs.restore(self.ledger, record, copy)
             self._run.check(self._before)
         except ValueError as error:
             raise CheckpointError(f"the checkpoint in {folder.path} cannot be resumed: {error}") from None
@@ -218,11 +225,34 @@ class Progress:
             event, steps, seeded, people = self._charge
             start = Start(self.ledger.reserve(event, steps=steps, seeded=seeded, people=people).position, 0)
         else:
+            if self.reservation is None:  # So that a crash cannot leave a reservation that has no owner.
+                self.save()
             with self._folder.writing():
-                copy = runs.copy_of(self.ledger)
-                if not (runs.in_a_file(self.ledger) or (copy and copy.exists())):
-                    runs.keep_copy(self.ledger, self._folder.ledger_copy)
-                if self.reservation is None:  # So that a crash cannot leave a reservation that has no owner.
-                    self.save()
                 start = self._run.start(self._before)
         return *start, self._record() if self._ranks.count > 1 else ""
+
+
+def _has_a_home(ledger: Ledger) -> bool:
+    return runs.in_a_file(ledger) or ((copy := runs.copy_of(ledger)) is not None and copy.exists())
+
+
+def _copy_named(folder: Folder, stored: dict[str, Any], ledger: Ledger) -> Path:
+    copy = (folder.path / (stored["ledger_copy"] or folder.ledger_copy)).resolve()
+    if not (copy.exists() or _has_a_home(ledger)):
+        if copy != folder.ledger_copy:
+            raise ValueError(f"its ledger was kept in {copy}, which is gone; resume that folder's run first")
+        warnings.warn(
+            f"{copy} is missing, so charges and releases since this checkpoint are unknown; restore it "
+            "if there were any",
+            stacklevel=6,
+        )
+    return copy
+
+
+def _require_no_release(folder: Folder) -> None:
+    earlier = storage.read(folder.ledger_copy).runs if folder.ledger_copy.exists() else {}
+    if any(any(run.released) for run in earlier.values()):
+        raise CheckpointError(
+            f"checkpoint is {folder.path}, which has the ledger of a released run but not its checkpoint; "
+            "restore that, or give a new folder, which spends a new budget"
+        )

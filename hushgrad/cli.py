@@ -102,13 +102,13 @@ def train(
     named, changes = ("", []) if source is None else _settings(source, overrides, "")
     if source == "":
         raise UserError("the preset is empty; name a preset or a config")
-    if resume and out and not named:
+    config = None if resume and out and not named else load_config(named or DEFAULT_PRESET, changes)
+    folder = _checked(out, overwrite=overwrite, dry_run=dry_run, resume=resume)
+    if config is None:
         from hushgrad.resuming import saved_config
 
+        assert out is not None
         config = saved_config(out.expanduser(), changes)
-    else:
-        config = load_config(named or DEFAULT_PRESET, changes)
-    folder = _checked(out, overwrite=overwrite, dry_run=dry_run, resume=resume)
     if folder is None:
         from hushgrad.dry_run import show_plan
 

@@ -50,11 +50,14 @@ class Journey:
         if privacy.ledger is not None and privacy.enabled:
             flags = {"seeded": config.seed is not None, "people": config.data.unit is not None}
             self.shared = SharedLedger(privacy, out, **flags)
-            if self.resumed:
-                self.shared.seeded_before = self.memo.seeded_before
-            self.memo.seeded_before = self.shared.seeded_before
             if self.memo.reserved:
                 self.shared.require_run(self.memo.name)
+            if self.shared.holds(self.memo.name):
+                self.shared.seeded_before = self.memo.seeded_before
+            else:  # It has made no update, even if it was killed after writing its memo.
+                self.resumed = False
+                self.memo = Memo(settings=self.memo.settings, replaces=self.memo.replaces)
+                self.memo.seeded_before = self.shared.seeded_before
         if self.resumed:
             self._require_no_release_since()
         elif resume:

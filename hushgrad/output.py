@@ -58,7 +58,7 @@ def check_out(out: Path, *, overwrite: bool, resume: bool = False, locked_by_us:
         return
     if not any((out / mark).is_file() for mark in _MARKS):
         raise UserError(f"--out is {out}, whose {held[0]}/ is not from a hushgrad run; give another folder")
-    if not (overwrite or resume):
+    if not (overwrite or (resume and not (out / "private/votes.json").exists())):  # PATE's cannot resume.
         raise UserError(f"--out is {out}, which already holds a run; give another folder, or add --overwrite")
 
 

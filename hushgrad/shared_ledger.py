@@ -49,8 +49,11 @@ class SharedLedger:
         stream = f"ledger run {self.seeded_before} start {start}"
         return None if seed is None else int.from_bytes(SecureRandom(seed=seed, stream=stream).secret(32))
 
+    def holds(self, name: str) -> bool:
+        return name in runs.record_of(self._ledger).runs
+
     def require_run(self, name: str) -> None:
-        if name not in runs.record_of(self._ledger).runs:
+        if not self.holds(name):
             raise UserError(
                 f"privacy.ledger is {self._path}, which does not hold this run's charge; give the ledger on "
                 "which it began"
@@ -95,13 +98,15 @@ class SharedLedger:
     def notes(self, *, warm_start: bool = False) -> tuple[str, ...]:
         """``warm_start`` is whether the run began from a release of the same data."""
         budget, record = self._ledger.budget, runs.record_of(self._ledger)
+        seeded, people = self._flags
         limit = f"That ledger's charges together stay within epsilon {round_up(budget)}"
         said = {
             "This run is charged to a shared ledger. The guarantee leaves out its other releases.": True,
             f"{limit} and delta {self._ledger.delta!r}.": budget < math.inf,
             "That ledger counts the earlier release only if it was charged there too.": warm_start,
-            "That ledger's figure holds only while the seeds of its charges are secret.": self._ledger.seeded,
-            f"On that ledger: {MIXED_UNITS}": len({charge.people for charge in record.charges}) > 1,
+            "That ledger's figure holds only while the seeds of its charges are secret.": self._ledger.seeded
+            or seeded,
+            f"On that ledger: {MIXED_UNITS}": any(charge.people != people for charge in record.charges),
         }
         return tuple(text for text, applies in said.items() if applies)
 

@@ -121,8 +121,6 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
             raise
         except ValueError as error:
             raise UserError(str(error)) from None
-        if shared:  # Until now every answer was in memory, so an interruption cost nothing.
-            shared.release(name, shared.start(name, compose(job.ledger.charges)))
         release, described = stage / "release", {}
         if schema is None:
             model, about = export(config, job)
@@ -137,6 +135,8 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
         )
         write_report(report, release, sections, about=described)
         _write_private(config, job, stage / "private")
+        if shared:  # Last, since the stage is private and an interruption should cost nothing.
+            shared.release(name, shared.start(name, compose(job.ledger.charges)))
         (out / UNFINISHED).rename(stage / "private" / "teachers")
     if job.released_cost:
         print(job.released_cost)

@@ -464,6 +464,7 @@ def test_a_ledger_file_catches_a_copied_folder_and_must_be_the_same_one(tmp_path
     a, b = (make(tmp_path / name, ledger=ledger()) for name in "ab")
     b.step()
     a.fit(progress=False)
+    assert b.ledger.epsilon() == a.ledger.epsilon()
     with pytest.raises(BudgetExceeded, match="new charge"):
         b.fit(progress=False)
     with pytest.raises(CheckpointError, match="must not be published"):
@@ -493,8 +494,47 @@ def test_a_release_after_the_run_counts_at_every_start(tmp_path):
         trainer.ledger.spend(Laplace(9.0))
         assert trainer.ledger.charges[1:] == (Laplace(9.0),) * starts
     shutil.rmtree(tmp_path / "run")
-    trainer.ledger.spend(Laplace(9.0))
+    with pytest.warns(UserWarning, match="a restart will not know"):
+        trainer.ledger.spend(Laplace(9.0))
     assert len(trainer.statement().charges) == 5
+
+
+def _reopened(folder):
+    for _ in range(15):
+        make(folder, ledger=Ledger(epsilon=math.inf, delta=1e-5))
+
+
+def test_a_rerun_loses_none_of_the_charges_that_another_process_is_making(tmp_path):
+    make(tmp_path, ledger=(ledger := Ledger(epsilon=math.inf, delta=1e-5))).fit(progress=False)
+    child, made = Child(_reopened, tmp_path), 0
+    while child.process.is_alive():
+        ledger.spend(Laplace(9.0))
+        made += 1
+    assert child.result() is None
+    assert len(make(tmp_path, ledger=Ledger(epsilon=math.inf, delta=1e-5)).ledger.charges) == 1 + made
+
+
+def test_a_ledger_in_memory_keeps_one_home_when_folders_move(tmp_path):
+    def script(*folders):
+        ledger = Ledger(epsilon=9, delta=1e-5)
+        for folder in folders:
+            make(tmp_path / folder, ledger=ledger).fit(progress=False)
+            ledger.spend(Laplace(9.0))
+        return len(ledger.charges)
+
+    assert script("a", "b") == 4
+    (tmp_path / "a").rename(tmp_path / "moved")
+    with pytest.raises(CheckpointError, match="which is gone"):
+        script("b")
+    assert [script("moved", "b") for _ in range(3)] == [6, 8, 10]
+
+    (tmp_path / "alone").mkdir()
+    for path in (tmp_path / "moved").glob("*.safetensors"):
+        path.rename(tmp_path / "alone" / path.name)
+    with pytest.raises(CheckpointError, match="ledger of a released run"):
+        script("moved")
+    with pytest.warns(UserWarning, match="since this checkpoint are unknown"):
+        assert script("alone") == 2
 
 
 def test_a_seeded_release_that_is_made_again_is_refused(tmp_path):

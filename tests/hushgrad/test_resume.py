@@ -249,6 +249,7 @@ def test_runs_and_tools_share_one_budget(train, run, refusal, people, released):
     assert epsilon(ledger.charges[2], delta=1e-5) == privacy["epsilon"]
     for command, preset in (("train", "digits"), ("pate", "pate-digits")):
         assert "past the budget of 4" in refusal(preset, "privacy.epsilon=3.5", shared, command=command)
+    assert "already holds a run" in run("train", "--resume", "--out", "p")[2]
     assert "made with 4" in refusal(shared, "privacy.ledger_epsilon=9")
     assert len(ledger.charges) == 3
 
