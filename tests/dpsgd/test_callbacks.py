@@ -6,7 +6,7 @@ from torch import nn
 
 from accountants import Gaussian, Poisson, epsilon
 from dpsgd.callbacks import Callback, Evaluate, JsonLines, TensorBoard
-from tests.dpsgd.test_checkpoints import make, saved_at, weights
+from tests.small_runs import make, saved_at, weights
 
 
 def lines(path):

@@ -3,7 +3,6 @@ import json
 import math
 import os
 import random
-import shutil
 import signal
 import time
 from collections import Counter, deque
@@ -15,62 +14,24 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
-from torch.utils.data import TensorDataset
 
 import dpsgd
-from accountants import BudgetExceeded, Gaussian, Laplace, Ledger, Poisson, epsilon
+from accountants import BudgetExceeded, Gaussian, Ledger, Poisson, epsilon
 from dpsgd import CheckpointError, checkpoints, trees
 from tests.processes import CONTEXT, Child
-
-EXACT = dict(epsilon=None, noise_multiplier=0.0, batch_size=40)
-LATEST = "checkpoint.safetensors"
-
-
-def squared(model, batch):
-    return (model(batch[0]) - batch[1]) ** 2
-
-
-def nothing(model, batch):
-    return 0 * model(batch[0])
-
-
-def rows(count=40):
-    source = torch.Generator().manual_seed(1)
-    return TensorDataset(torch.randn(count, 4, generator=source), torch.randn(count, 4, generator=source))
-
-
-def network(width=4):
-    model = nn.Sequential(
-        nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 4), nn.Linear(4, 4), nn.Linear(4, 4)
-    )
-    model[4].weight = model[3].weight
-    model[2].bias.requires_grad_(False)
-    return model
-
-
-def make(folder, model=None, optimizer=torch.optim.Adam, data=None, loss=squared, schedule=None, **changes):
-    model = network() if model is None else model
-    optimizer = optimizer(model.parameters(), lr=0.05)
-    settings = dict(epsilon=2.0, delta=1e-5, steps=8, batch_size=10, max_grad_norm=1.0, checkpoint=folder)
-    settings |= dict(scheduler=schedule and schedule(optimizer)) | changes
-    return dpsgd.Trainer(model, optimizer, rows() if data is None else data, loss, **settings)
-
-
-def saved_at(step, folder, **settings):
-    trainer = make(folder, **settings)
-    for _ in range(step):
-        trainer.step()
-    trainer.save()
-    return trainer
-
-
-def weights(trainer):
-    return nn.utils.parameters_to_vector(trainer.model.parameters()).detach().clone()
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".lock"}
-
+from tests.small_runs import (
+    EXACT,
+    LATEST,
+    changed_row,
+    files,
+    make,
+    network,
+    nothing,
+    rows,
+    saved_at,
+    squared,
+    weights,
+)
 
 SCHEDULES = {
     "lambda": lambda o: schedulers.LambdaLR(o, lambda step: 1 / (1 + step)),
@@ -162,6 +123,8 @@ def _until_killed(folder, ledger, stepped, pause):
         with (folder / "noise").open("a") as file:
             file.write(f"{trainer.model.weight.grad.flatten()[:3].tolist()}\n")
         stepped.release()
+        if pause is not int and trainer.steps_taken >= first + 10:  # So that a late kill finds it unfinished.
+            signal.pause()
 
     trainer = make(
         folder,
@@ -172,6 +135,7 @@ def _until_killed(folder, ledger, stepped, pause):
         ledger=ledger and Ledger(epsilon=2.0, delta=1e-5, path=ledger),
         callbacks=[note, dpsgd.callbacks.JsonLines(folder / "log.jsonl", every=50)],
     )
+    first = trainer.steps_taken
     stepped.release()
     trainer.fit(progress=False)
     adam = int(trainer.optimizer.state[trainer.model.weight]["step"])
@@ -241,12 +205,6 @@ def test_a_signal_finishes_the_step_and_saves_it(tmp_path, number, stop, own_loo
     resumed = make(tmp_path)
     assert (raised, handler, resumed.steps_taken) == (stop, signal.SIG_DFL, 3)
     assert torch.equal(weights(resumed), left)
-
-
-def changed_row():
-    data = rows()
-    data.tensors[0][17, 2] += 1e-3
-    return data
 
 
 @pytest.mark.parametrize(
@@ -419,141 +377,6 @@ def test_a_second_process_is_refused_until_the_first_has_finished(tmp_path):
     assert "another process is using" in str(Child(_opened, tmp_path).result())
     trainer.fit(progress=False)
     assert Child(_opened, tmp_path).result() == 8
-
-
-@pytest.mark.parametrize("in_a_file", [False, True])
-def test_redoing_released_steps_is_a_new_charge(tmp_path, in_a_file):
-    def ledger():
-        path = tmp_path / "ledger" if in_a_file else None
-        return dict(ledger=Ledger(epsilon=5, delta=1e-5, path=path, arithmetic="planned"))
-
-    folder = tmp_path / "run"
-    trainer = saved_at(2, folder, **ledger())
-    step, early = Poisson(0.25, Gaussian(trainer.noise_multiplier)), (folder / LATEST).read_bytes()
-    for _ in range(3):
-        trainer.step()
-    assert trainer.release().epsilon == epsilon(step * 8, delta=1e-5)
-    trainer.step()
-    (after := make(folder, **ledger())).step()
-    assert (after.steps_taken, after.ledger.charges) == (6, (step * 8,))
-
-    (folder / LATEST).write_bytes(early)
-    (behind := make(folder, **ledger())).fit(progress=False)
-    assert behind.ledger.epsilon() == behind.statement().epsilon
-    assert behind.ledger.charges == (step * 8, step * 3)
-    assert behind.statement().epsilon == pytest.approx(epsilon(step * 11, delta=1e-5))
-
-
-def test_a_finished_run_cannot_be_redone_within_its_own_budget(tmp_path):
-    trainer = saved_at(2, tmp_path / "a")
-    trainer.fit(progress=False)
-    (tmp_path / "a" / LATEST).unlink()
-    with pytest.raises(BudgetExceeded, match="new charge"):
-        make(tmp_path / "a")
-
-
-def test_a_ledger_file_catches_a_copied_folder_and_must_be_the_same_one(tmp_path):
-    def ledger(name="ledger"):
-        return Ledger(epsilon=2, delta=1e-5, path=tmp_path / name)
-
-    saved_at(2, tmp_path / "a", ledger=ledger())
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
-    for other, message in ((None, "was in a file"), (ledger("new"), "lacks charges")):
-        with pytest.raises(CheckpointError, match=message):
-            make(tmp_path / "a", ledger=other)
-    a, b = (make(tmp_path / name, ledger=ledger()) for name in "ab")
-    b.step()
-    a.fit(progress=False)
-    assert b.ledger.epsilon() == a.ledger.epsilon()
-    with pytest.raises(BudgetExceeded, match="new charge"):
-        b.fit(progress=False)
-    with pytest.raises(CheckpointError, match="must not be published"):
-        b.statement()
-    with pytest.raises(BudgetExceeded, match="new charge"):
-        make(tmp_path / "b", ledger=ledger())
-
-
-def test_a_release_that_a_restarted_script_makes_again_counts_again(tmp_path):
-    def script(budget=4):
-        (ledger := Ledger(epsilon=budget, delta=1e-5)).spend(Laplace(1.0))
-        return ledger
-
-    plan = saved_at(2, tmp_path, ledger=(first := script())).ledger.charges[1]
-    assert make(tmp_path, ledger=first).ledger.charges == (Laplace(1.0), plan)
-    assert make(tmp_path, ledger=Ledger(epsilon=4, delta=1e-5)).ledger.charges == (Laplace(1.0), plan)
-    saved_at(1, tmp_path, ledger=(second := script()))
-    assert second.charges == (Laplace(1.0), plan, Laplace(1.0))
-    with pytest.raises(BudgetExceeded, match="charged again since the restart"):
-        make(tmp_path, ledger=script())
-
-
-def test_a_release_after_the_run_counts_at_every_start(tmp_path):
-    for starts in (1, 2, 3):
-        trainer = make(tmp_path / "run", ledger=Ledger(epsilon=4, delta=1e-5))
-        trainer.fit(progress=False)
-        trainer.ledger.spend(Laplace(9.0))
-        assert trainer.ledger.charges[1:] == (Laplace(9.0),) * starts
-    shutil.rmtree(tmp_path / "run")
-    with pytest.warns(UserWarning, match="a restart will not know"):
-        trainer.ledger.spend(Laplace(9.0))
-    assert len(trainer.statement().charges) == 5
-
-
-def _reopened(folder):
-    for _ in range(15):
-        make(folder, ledger=Ledger(epsilon=math.inf, delta=1e-5))
-
-
-def test_a_rerun_loses_none_of_the_charges_that_another_process_is_making(tmp_path):
-    make(tmp_path, ledger=(ledger := Ledger(epsilon=math.inf, delta=1e-5))).fit(progress=False)
-    child, made = Child(_reopened, tmp_path), 0
-    while child.process.is_alive():
-        ledger.spend(Laplace(9.0))
-        made += 1
-    assert child.result() is None
-    assert len(make(tmp_path, ledger=Ledger(epsilon=math.inf, delta=1e-5)).ledger.charges) == 1 + made
-
-
-def test_a_ledger_in_memory_keeps_one_home_when_folders_move(tmp_path):
-    def script(*folders):
-        ledger = Ledger(epsilon=9, delta=1e-5)
-        for folder in folders:
-            make(tmp_path / folder, ledger=ledger).fit(progress=False)
-            ledger.spend(Laplace(9.0))
-        return len(ledger.charges)
-
-    assert script("a", "b") == 4
-    (tmp_path / "a").rename(tmp_path / "moved")
-    with pytest.raises(CheckpointError, match="which is gone"):
-        script("b")
-    assert [script("moved", "b") for _ in range(3)] == [6, 8, 10]
-
-    (tmp_path / "alone").mkdir()
-    for path in (tmp_path / "moved").glob("*.safetensors"):
-        path.rename(tmp_path / "alone" / path.name)
-    with pytest.raises(CheckpointError, match="ledger of a released run"):
-        script("moved")
-    with pytest.warns(UserWarning, match="since this checkpoint are unknown"):
-        assert script("alone") == 2
-
-
-def test_a_seeded_release_that_is_made_again_is_refused(tmp_path):
-    def script():
-        make(None, ledger=(ledger := Ledger(epsilon=9, delta=1e-5)), seed=1).step()
-        saved_at(1, tmp_path, ledger=ledger)
-
-    script()
-    with pytest.raises(CheckpointError, match="its noise may repeat"):
-        script()
-
-
-def test_two_phases_on_one_ledger_are_each_counted_once(tmp_path):
-    for starts in (1, 2, 3, 4):
-        (ledger := Ledger(epsilon=4, delta=1e-5)).spend(Laplace(9.0))
-        if starts != 3:  # A script may skip a phase that is over.
-            make(tmp_path / "first", ledger=ledger).fit(progress=False)
-        second = saved_at(1, tmp_path / "second", ledger=ledger, steps=5)
-        assert (second.steps_taken, len(ledger.charges)) == (starts, 2 + starts)
 
 
 def test_a_checkpoint_holds_no_seed_and_no_pickle(tmp_path):

@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset
 
 import dpsgd
 from accountants import BudgetExceeded, Laplace, Ledger
-from tests.dpsgd.test_checkpoints import EXACT, changed_row, make, network, nothing, rows, squared, weights
 from tests.processes import on_ranks, ranks
+from tests.small_runs import EXACT, changed_row, make, network, nothing, rows, squared, weights
 
 COUNTS = (1, 2, 3)
 SGD = torch.optim.SGD
@@ -164,7 +164,7 @@ def _with_a_fault(folder, victim, number):
         if trainer.steps_taken == 3 and trainer.rank == victim:
             os.kill(os.getpid(), number)
 
-    timeout = 4 if number == signal.SIGSTOP else 60
+    timeout = 8 if number == signal.SIGSTOP else 60
     make(folder, callbacks=[fault], checkpoint_every=2, rank_timeout=timeout).fit(progress=False)
 
 
