@@ -86,6 +86,7 @@ class Trainer:
         must depend on its unit alone, and ``loss_fn`` must keep no data outside the model, where that cannot
         be checked.
 
+    >>> import torch
     >>> from torch.utils.data import TensorDataset
     >>> model, data = nn.Linear(3, 1), TensorDataset(torch.randn(500, 3), torch.randn(500, 1))
     >>> trainer = Trainer(model, torch.optim.SGD(model.parameters(), lr=0.1), data,

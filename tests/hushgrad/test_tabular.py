@@ -118,7 +118,7 @@ def test_regression_with_a_person_as_the_unit(train, predict, released, here, mo
         "training.epochs=8",
     )
     assert (report["privacy"]["unit"], report["privacy"]["units"]) == ("person", 1000)
-    assert 850 < len(trainers[0]._people) < 950
+    assert 850 < trainers[0]._units.count < 950
     assert str(count) not in json.dumps(report | {"privacy": report["privacy"]["assumptions"]})
     assert report["metrics"]["test_mae"] < 400  # Guessing the mean gives 1,500.
     (here / "new.csv").write_text("days\n5\n15\n")
