@@ -29,10 +29,10 @@ def moments(queries: Counter[Query], delta: float) -> float:
     return float((total(queries) + conversion(delta, classic=True))[np.isin(ORDERS, range(2, 34))].min())
 
 
-def conversion(delta: float, *, classic: bool = False) -> Floats:
+def conversion(delta: float, *, classic: bool = False, orders: Floats = ORDERS) -> Floats:
     """What each order adds to its divergence: by Mironov 2017, or by Canonne, Kamath and Steinke 2020."""
-    plain = (-math.log(delta) if delta > 0 else math.inf) / (ORDERS - 1)
-    return plain if classic else plain + np.log1p(-1 / ORDERS) - np.log(ORDERS) / (ORDERS - 1)
+    plain = (-math.log(delta) if delta > 0 else math.inf) / (orders - 1)
+    return plain if classic else plain + np.log1p(-1 / orders) - np.log(orders) / (orders - 1)
 
 
 def total(queries: Counter[Query]) -> Floats:

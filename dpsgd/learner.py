@@ -43,7 +43,7 @@ class Learner:
     def update(self, parameters: dict[str, Tensor], means: list[Tensor], step: int) -> None:
         """``means`` are the noised gradients."""
         self.drop_gradients()  # The optimizer must meet none but ours, even on a frozen parameter.
-        _set_gradients(list(parameters.values()), means)
+        set_gradients(list(parameters.values()), means)
         self.optimizer.step()
         if self.scheduler is not None:
             self.scheduler.step()
@@ -175,7 +175,7 @@ class Learner:
         return named
 
 
-def _set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
+def set_gradients(parameters: list[Tensor], means: list[Tensor]) -> None:
     """Fused optimizers need each gradient to be laid out as its parameter is."""
     copies = []
     for parameter, mean in zip(parameters, means, strict=True):

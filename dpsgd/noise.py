@@ -10,6 +10,7 @@ from torch import Tensor
 from accountants import SecureRandom
 from dpsgd import kernels
 
+_ALIGNMENT = 64
 _BLOCK = 1 << 20  # Values noised at once, which bounds the memory.
 _WORDS = torch.tensor(2.0**32, dtype=torch.float32, device="cpu")
 
@@ -30,6 +31,22 @@ def noised_mean_(sums: Sequence[Tensor], *, std: float, divisor: float, rng: Sec
                 _box_muller_(block, std, divisor, rng)
             else:
                 block.add_(torch.from_numpy(rng.normal(len(block))).to(block), alpha=std).div_(divisor)
+
+
+def noised_share_(
+    sums: Sequence[Tensor], *, std: float, divisor: float, rng: SecureRandom, rank: int, ranks: int
+) -> None:
+    """One rank's part of :func:`noised_mean_`, for flat sums that will then be added up over the ranks.
+
+    Privacy:
+        Each value is noised in full by exactly one rank, so the total has the noise of one process.
+    """
+    parts = list(sums)
+    for i, total in enumerate(sums if ranks > 1 else ()):
+        size = math.ceil(len(total) / ranks / _ALIGNMENT) * _ALIGNMENT
+        before, parts[i], after = total.tensor_split([rank * size, (rank + 1) * size])
+        torch._foreach_div_([before, after], divisor)
+    noised_mean_([part for part in parts if len(part)], std=std, divisor=divisor, rng=rng)
 
 
 def _box_muller_(block: Tensor, std: float, divisor: float, rng: SecureRandom) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,9 +11,7 @@ from torch import Tensor
 from accountants import Event, Gaussian, Poisson, SecureRandom, calibrate, checks
 from accountants.calibration import steps_in
 from dpsgd.clipping.sums import check_clipping, check_max_grad_norm
-from dpsgd.noise import noised_mean_
-
-_ALIGNMENT = 64
+from dpsgd.noise import noised_share_
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,16 +82,7 @@ class Plan:
         return torch.from_numpy(rng.poisson_sample(rows, sample_rate=self.sample_rate))
 
     def privatise_(self, sums: Sequence[Tensor], rng: SecureRandom, *, rank: int = 0, ranks: int = 1) -> None:
-        """With several ``ranks``, the results must then be added up over all of them.
-
-        Privacy:
-            Each value is noised in full by exactly one rank, so the total has the noise of one process.
-        """
-        parts = list(sums)
-        for i, total in enumerate(sums if ranks > 1 else ()):
-            size = math.ceil(len(total) / ranks / _ALIGNMENT) * _ALIGNMENT
-            before, parts[i], after = total.tensor_split([rank * size, (rank + 1) * size])
-            torch._foreach_div_([before, after], self.batch_size)
+        """With several ``ranks``, the results must then be added up over all of them."""
         # The expected batch size: the realised one depends on the data.
         std = self.noise_multiplier * self.max_grad_norm
-        noised_mean_([part for part in parts if len(part)], std=std, divisor=self.batch_size, rng=rng)
+        noised_share_(sums, std=std, divisor=self.batch_size, rng=rng, rank=rank, ranks=ranks)

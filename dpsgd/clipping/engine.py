@@ -223,19 +223,11 @@ class Clipper:
         """Add ``rows``, padded to ``size``."""
         if shapes in self._refused or size == 1:
             return self._loop(batch, rows, norms, None)
-        sizes = self._learnt.sizes
         fast, pieces = Vectorised(self._problem, measure=measure), None
         try:
             pieces = self._fast(fast, batch.select(padded(rows, size)))
             if not isinstance(pieces, str):
-                if measure:
-                    # Records take the place of activations, and the largest of those has two gradients.
-                    held = max(sum(fast.saved_sizes), sum(nbytes(piece.record) for piece in pieces))
-                    held += 2 * max(fast.saved_sizes)
-                    sizes.example_bytes[shapes] = held // len(rows) + 1
-                found = self._add_pieces(fast, pieces, len(rows))
-                norms[upload(rows, norms.device)] = found[: len(rows)]
-                return None
+                return self._take(fast, pieces, rows, norms, shapes if measure else None)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -245,6 +237,20 @@ class Clipper:
         del fast
         return self._loop(batch, rows, norms, pieces)
 
+    def _take(
+        self, fast: Vectorised, pieces: list[Piece], rows: Tensor, norms: Tensor, measured: Hashable
+    ) -> None:
+        """Add a pass that has succeeded. ``measured`` is the shapes whose memory it measured, if any."""
+        if measured is not None:
+            self._note_memory(fast, pieces, len(rows), measured)
+        found = self._add_pieces(fast, pieces, len(rows))
+        norms[upload(rows, norms.device)] = found[: len(rows)]
+
+    def _note_memory(self, fast: Vectorised, pieces: list[Piece], examples: int, shapes: Hashable) -> None:
+        # Records take the place of activations, and the largest of those has two gradients.
+        held = max(sum(fast.saved_sizes), sum(nbytes(piece.record) for piece in pieces))
+        self._learnt.sizes.example_bytes[shapes] = (held + 2 * max(fast.saved_sizes)) // examples + 1
+
     def _halve(self, shapes: Hashable, size: int) -> NoReturn:
         half = self._learnt.sizes.halve(shapes, size)
         self._warn(f"ran out of memory on {size} examples, and now runs at most {half} at once")
@@ -253,7 +259,7 @@ class Clipper:
     def _fast(self, fast: Vectorised, batch: Batch) -> list[Piece] | str:
         """The examples' gradients, or the reason that they need the loop."""
         try:
-            pieces = fast.run(batch)
+            pieces = self._pass(fast, batch)
             self._verify(fast, batch)
         except (Exception, Unsupported) as error:
             if isinstance(error, UnsafeModel) or is_out_of_memory(error):
@@ -263,6 +269,9 @@ class Clipper:
             if self._sum.queued and not self._waits:
                 self._problem.guard.snapshot.rewind()
         return pieces
+
+    def _pass(self, fast: Vectorised, batch: Batch) -> list[Piece]:
+        return fast.run(batch)
 
     def _verify(self, fast: Vectorised, batch: Batch) -> None:
         """Compare the routes whenever a pass calls a new set of functions, as a new branch does."""
@@ -286,12 +295,16 @@ class Clipper:
     def _loop(self, batch: Batch, rows: Tensor, norms: Tensor, refusal: str | None) -> None:
         self._waits = True
         for row in rows.tolist():
-            grads = example_gradient(self._problem, batch.select([row]))
-            with full_precision(self._sum.device):
-                norms[row] = self._sum.add_example([(Weight(name), grad) for name, grad in grads.items()])
-            del grads  # Before the next example's are made.
+            self._take_one(batch, row, norms)
         if refusal:  # Only now: had the loop failed too, the fault would be the model's.
             self._warn_of_loop(refusal)
+
+    def _take_one(self, batch: Batch, row: int, norms: Tensor) -> None:
+        norms[row] = self._add_example(example_gradient(self._problem, batch.select([row])))
+
+    def _add_example(self, grads: dict[str, Tensor]) -> Tensor:
+        with full_precision(self._sum.device):
+            return self._sum.add_example([(Weight(name), grad) for name, grad in grads.items()])
 
     def _warn_of_loop(self, refusal: str) -> None:
         self._warn(

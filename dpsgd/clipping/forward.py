@@ -1,7 +1,8 @@
 """Calling the user's loss under the guard. Both routes do it through :class:`Forward`."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,18 +73,22 @@ class Forward(TorchFunctionMode):
         self.generators = generators(() if capturing() else (p.device for p in problem.parameters.values()))
         self._seeds = self._current_seeds()
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        try:
+            with seeded_python_rngs(self.problem.python_key), self:
+                yield
+        finally:
+            self.problem.guard.after_forward()
+
     def loss(self, example: Any) -> Tensor:
         """The scalar loss of ``example``: a batch of one row, of its views, or of one person's rows."""
-        problem = self.problem
-        try:
-            with seeded_python_rngs(problem.python_key), self:
-                if not isinstance(example, Parts):
-                    return self._scalar_loss(example)
-                sizes = [next(len(t) for t in tree_leaves(part) if t is not None) for part in example]
-                terms = [self._scalar_loss(p) * (n / sum(sizes)) for p, n in zip(example, sizes, strict=True)]
-                return sum(terms[1:], terms[0])
-        finally:
-            problem.guard.after_forward()
+        with self.watching():
+            if not isinstance(example, Parts):
+                return self._scalar_loss(example)
+            sizes = [next(len(t) for t in tree_leaves(part) if t is not None) for part in example]
+            terms = [self._scalar_loss(p) * (n / sum(sizes)) for p, n in zip(example, sizes, strict=True)]
+            return sum(terms[1:], terms[0])
 
     def _scalar_loss(self, batch: Any) -> Tensor:
         loss = self.problem.loss_fn(self.problem.model, batch)

@@ -51,11 +51,11 @@ def check_model(model: nn.Module, loss_fn: object) -> None:
             "lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])"
         )
     for path, module in _modules(model, loss_fn):
-        if problem := _known_problem(module):
+        if problem := known_problem(module):
             _refuse(path, module, problem)
 
 
-def _known_problem(module: nn.Module) -> str | None:
+def known_problem(module: nn.Module) -> str | None:
     if isinstance(module, _BatchNorm) and module.training:
         return (
             "is in training mode, where it learns from the data without noise. Call "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,31 +16,39 @@ from dpsgd.batches import Batch
 from dpsgd.clipping.forward import Forward, Problem
 from dpsgd.clipping.graph import nodes
 
+_T = TypeVar("_T")
 _BACKWARD = frozenset([Tensor.backward, torch.autograd.backward])
 _BATCH_NORMS = frozenset([F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm])
 
 
 def example_gradient(problem: Problem, example: Batch) -> dict[str, Tensor]:
     """The gradient of a batch of one, for the parameters that it reaches."""
-    with ExitStack() as undo:
-        plain = _Plain(problem, undo)
-        loss = plain.loss(example.nest(example.example(t[0] for t in example.load())))
-        if not loss.requires_grad:
-            return {}
-        with seeded_python_rngs(problem.python_key):  # A checkpoint runs the model's code again.
-            grads = plain.gradients(loss)
-        problem.guard.after_forward()
-    return {name: g.to_dense() for name, g in zip(problem.parameters, grads, strict=True) if g is not None}
+    plain = Plain(problem)
+    return plain.backward(plain.forward(example, plain.loss))
 
 
-class _Plain(Forward):
+class Plain(Forward):
     """Where ``backward()`` cannot be avoided, no ``.grad`` keeps its result and no hook is told of it."""
 
-    def __init__(self, problem: Problem, undo: ExitStack) -> None:
+    def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._undo, self._shielded = undo, set[int]()
+        self._undo, self._shielded = ExitStack(), set[int]()
         # What was used while no graph was built, which is how a reentrant checkpoint first runs.
         self._hidden: set[Any] = set()
+
+    def forward(self, example: Batch, function: Callable[[Any], _T]) -> _T:
+        """``function`` must run the model under :meth:`watching`."""
+        with self._undo:
+            return function(example.nest(example.example(t[0] for t in example.load())))
+
+    def backward(self, loss: Tensor) -> dict[str, Tensor]:
+        if not loss.requires_grad:
+            return {}
+        with self._undo:
+            with seeded_python_rngs(self.problem.python_key):  # A checkpoint runs the model's code again.
+                grads = zip(self.problem.parameters, self._gradients(loss), strict=True)
+            self.problem.guard.after_forward()
+        return {name: grad.to_dense() for name, grad in grads if grad is not None}
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func in _BACKWARD or not torch.is_grad_enabled():
@@ -54,7 +62,7 @@ class _Plain(Forward):
             return _with_gradient_like(result, args[0] if args else kwargs["input"], func)
         return result
 
-    def gradients(self, loss: Tensor) -> Iterable[Tensor | None]:
+    def _gradients(self, loss: Tensor) -> Iterable[Tensor | None]:
         parameters, graph = list(self.problem.parameters.values()), list(nodes(loss.grad_fn))
         custom = [node for node in graph if isinstance(node, BackwardCFunction)]
         if not custom:
@@ -81,6 +89,7 @@ class _Plain(Forward):
         for leaf in leaves:
             if id(leaf) not in self._shielded:
                 self._shielded.add(id(leaf))
+                self._undo.callback(self._shielded.remove, id(leaf))
                 self._undo.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None
                 if hooks := leaf._post_accumulate_grad_hooks:

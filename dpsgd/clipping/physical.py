@@ -90,12 +90,12 @@ def room(weights: list[nn.Parameter], device: torch.device) -> Room:
     return Room(_CACHED_BYTES, max(_ROOMY_BYTES, _BYTES_A_TENSOR * len(sizes), _WEIGHT_MULTIPLE * sum(sizes)))
 
 
-def saved_sizes(losses: Tensor, model: nn.Module) -> list[int]:
+def saved_sizes(outputs: list[Tensor], model: nn.Module) -> list[int]:
     """The bytes of each tensor that the backward pass needs, less the weights and their casts."""
     weights = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
     own = {tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())}
     sizes = {}
-    for tensor in (tensor for node in nodes(losses.grad_fn) for tensor in _saved(node)):
+    for tensor in (tensor for node in nodes(*(y.grad_fn for y in outputs)) for tensor in _saved(node)):
         if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in own and tuple(sorted(tensor.shape)) not in weights:

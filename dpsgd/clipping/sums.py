@@ -45,20 +45,30 @@ class ClippedSum:
 
     The parameters form K groups: one for each module under ``per_layer``, and else one in all. Each group's
     gradient g is scaled by ``min(1, bound / |g|)``, or by ``bound / (|g| + 0.01)`` under ``automatic``,
-    with ``bound = max_grad_norm / sqrt(K)``.
+    with ``bound = max_grad_norm / sqrt(K)``. With ``shares``, each parameter is a group, and the bounds are
+    in those proportions.
 
     Privacy:
         Adding an example moves :attr:`totals` by at most ``max_grad_norm`` in L2, up to the rounding of
         the sum. An example whose gradient is not finite adds zero. Call under ``full_precision``.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], max_grad_norm: float, clipping: str) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        max_grad_norm: float,
+        clipping: str,
+        shares: Mapping[str, float] | None = None,
+    ) -> None:
         groups: dict[str, int] = {}
-        self._group = {
-            name: groups.setdefault(name.rpartition(".")[0] if clipping == "per_layer" else "", len(groups))
-            for name in parameters
-        }
-        self._groups, self._bound = len(groups), max_grad_norm / math.sqrt(len(groups))
+        self._group = {}
+        for name in parameters:
+            key = name if shares else name.rpartition(".")[0] if clipping == "per_layer" else ""
+            self._group[name] = groups.setdefault(key, len(groups))
+        self._groups, self._even = len(groups), not shares
+        weights = [shares[name] if shares else 1.0 for name in groups]
+        whole = math.sqrt(math.fsum(weight**2 for weight in weights))
+        self._bounds = [max_grad_norm * weight / whole for weight in weights]
         self._automatic = clipping == "automatic"
         self.buffers, self.totals = _zeros(parameters)
         self.device = self.buffers[0].device
@@ -78,7 +88,7 @@ class ClippedSum:
         upper = squared + allowance
         norms = torch.where(squared <= 0, 0.0, upper).sum(0).sqrt_()
         factors = self._factors(upper.abs().sqrt_())
-        negligible = (1e-6 * min(self._bound, 1.0)) ** 2
+        negligible = (1e-6 * min(*self._bounds, 1.0)) ** 2
         if self.queued:
             half = any(
                 tensors_of(p.record)[-1].itemsize == 2 for p in pieces if p.norms and p.norms[1] is not None
@@ -87,7 +97,7 @@ class ClippedSum:
                 negligible
             )
             if not self._automatic:
-                doubtful &= upper > self._bound**2
+                doubtful &= upper > self._bound(upper) ** 2
             present = torch.arange(size, device=self.device) < real
             factors = torch.where((upper.abs() < math.inf).all(0) & present, factors, 0.0)
             suspects = doubtful.any(0) & present
@@ -145,10 +155,10 @@ class ClippedSum:
                 groups[k] = [(total, grad / scales[k]) for total, grad in group]
                 norms[k] = self._norm(groups[k]) if scales[k] < math.inf else math.inf
         if all(map(math.isfinite, norms)):
-            factors = self._factors(torch.tensor(norms, dtype=torch.float64, device="cpu")).tolist()
-            for group, scale, norm, factor in zip(groups, scales, norms, factors, strict=True):
-                for total, grad in group:
-                    total.add_(grad, alpha=factor if scale == 1 else min(scale, self._bound / norm))
+            factors = self._factors(torch.tensor([norms], dtype=torch.float64, device="cpu").T)[:, 0].tolist()
+            for k, (scale, factor) in enumerate(zip(scales, factors, strict=True)):
+                for total, grad in groups[k]:
+                    total.add_(grad, alpha=factor if scale == 1 else min(scale, self._bounds[k] / norms[k]))
         whole = math.hypot(*(norm * scale for norm, scale in zip(norms, scales, strict=True)))
         return torch.tensor(whole, dtype=self.dtype, device=self.device)
 
@@ -179,7 +189,12 @@ class ClippedSum:
         return sums.chunk(2)
 
     def _factors(self, norms: Tensor) -> Tensor:
-        return self._bound / (norms + _STABILITY) if self._automatic else (self._bound / norms).clamp(max=1.0)
+        bound = self._bound(norms)
+        return bound / (norms + _STABILITY) if self._automatic else (bound / norms).clamp(max=1.0)
+
+    def _bound(self, norms: Tensor) -> Tensor | float:
+        """To broadcast against (K, size) ``norms``."""
+        return self._bounds[0] if self._even else norms.new_tensor(self._bounds)[:, None]
 
     def _total(self, weight: Weight) -> Tensor:
         return weight.select(self.totals[weight.name])

@@ -88,8 +88,15 @@ class Vectorised(Forward):
 
     def run(self, batch: Batch, *, randomness: str = "different") -> list[Piece]:
         """The per-example gradients of every parameter that the loss reaches."""
-        self.batch_size, parameters = len(batch), self.problem.parameters
-        for name, parameter in parameters.items():
+        (losses,) = self.forward(batch, lambda example: [self.loss(example)], randomness=randomness)
+        return self.backward([losses], [torch.ones_like(losses)]) if losses.requires_grad else []
+
+    def forward(
+        self, batch: Batch, function: Callable[[Any], list[Tensor]], *, randomness: str = "different"
+    ) -> list[Tensor]:
+        """What ``function`` gives for each example, stacked. It must run the model under :meth:`watching`."""
+        self.batch_size = len(batch)
+        for name, parameter in self.problem.parameters.items():
             if parameter._backward_hooks:
                 raise Unsupported(f"{name} has a gradient hook")
 
@@ -106,21 +113,24 @@ class Vectorised(Forward):
             ):
                 example = batch.example(_functorch._add_batch_dim(t, 0, self._level) for t in tensors)
                 self._provenance.mark(t for t in example if not t.is_floating_point())
-                losses = self._unwrapped(self.loss(batch.nest(example)))
+                outputs = list(map(self._unwrapped, function(batch.nest(example))))
         finally:
             _warn_of_vmap_fallbacks(True)
-        if not losses.requires_grad:
-            return []
         if self._measure:
-            self.saved_sizes += saved_sizes(losses, self.problem.model)
+            self.saved_sizes += saved_sizes(outputs, self.problem.model)
+        return outputs
+
+    def backward(self, outputs: list[Tensor], output_grads: list[Tensor]) -> list[Piece]:
+        """The per-example gradients that follow from those of some of :meth:`forward`'s outputs."""
+        parameters = self.problem.parameters
         self._reduced = any(map(is_reduced, {parameter.device for parameter in parameters.values()}))
         stand_ins = self._stand_ins.values()
         wanted = [self._anchor, *(stand_in.leaf for stand_in in stand_ins), *parameters.values()]
-        grads = torch.autograd.grad(losses, wanted, torch.ones_like(losses), allow_unused=True)[1:]
+        grads = torch.autograd.grad(outputs, wanted, output_grads, allow_unused=True)[1:]
         for name, grad in zip(parameters, grads[len(stand_ins) :], strict=True):
             if grad is not None:
                 raise Unsupported(f"{name} is used where it cannot be intercepted, such as in TorchScript")
-        with full_precision(losses.device):
+        with full_precision(outputs[0].device):
             for stand_in, grad in zip(stand_ins, grads, strict=False):
                 if grad is not None:
                     stand_in.add(Dense.of(grad.to_dense()))
