@@ -4,6 +4,7 @@ Ours is ``Trainer.step()``: Poisson sampling, gathering, clipping, secure noise,
 The others are handed a ready batch of the expected size, and draw their noise with ``torch.randn``.
 """
 
+import itertools
 from contextlib import contextmanager
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dpsgd
 from accountants import SecureRandom
+from dpsgd.opacus import PrivacyEngine
 
 OPACUS_MODES = ("hooks", "ghost", "ew")
 
@@ -55,6 +57,20 @@ def hushgrad(workload, model, device, *, batches=100, **options):
     dataset = TensorDataset(*workload.data(batches * size, device))
     settings = dict(noise_multiplier=1.0, delta=1e-6, steps=2000, batch_size=size, max_grad_norm=1.0)
     return dpsgd.Trainer(model, _sgd(model), dataset, workload.loss, **settings, **options).step
+
+
+def drop_in(workload, model, device, *, batches=100):
+    """An Opacus script's step on ``dpsgd.opacus``, which like ours draws and gathers its batch."""
+    size = workload.batch_size
+    model, optimizer, loader = PrivacyEngine().make_private(
+        module=model,
+        optimizer=_sgd(model),
+        data_loader=DataLoader(TensorDataset(*workload.data(batches * size, device)), batch_size=size),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+    )
+    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
+    return _step(optimizer, lambda: workload.loss(model, next(epochs)))
 
 
 class _PerExample(nn.Module):

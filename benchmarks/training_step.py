@@ -23,6 +23,7 @@ from accountants import SecureRandom
 
 WARM_UP = 2
 PEERS = ("Opacus", "vmap(grad)")
+DROP_IN = "dpsgd.opacus"
 
 
 def seconds(step, device):
@@ -66,8 +67,13 @@ def fastest(candidates, workload, device):
 def measure(workload, device, peers, rounds, budget):
     """Quartiles of milliseconds for each contender."""
     # A draw of a few examples varies too much to scale, so those workloads take the whole data set.
-    ours = partial(contenders.hushgrad, batches=100 if workload.batch_size >= 16 else 1)
-    makers = {"non-private": contenders.non_private, "hushgrad": ours}
+    batches = 100 if workload.batch_size >= 16 else 1
+    makers = {
+        "non-private": contenders.non_private,
+        "hushgrad": partial(contenders.hushgrad, batches=batches),
+    }
+    if DROP_IN in peers:
+        makers[DROP_IN] = partial(contenders.drop_in, batches=batches)
     steps = {name: make(workload, workload.model().to(device), device) for name, make in makers.items()}
     if "Opacus" in peers:
         modes = {f"Opacus {mode}": partial(contenders.opacus_step, mode) for mode in contenders.OPACUS_MODES}
@@ -98,7 +104,7 @@ def ratios(quartiles):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(SIX))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=(*PEERS, DROP_IN), default=PEERS)
     parser.add_argument("--rounds", type=int, default=300, help="the most for a workload")
     parser.add_argument("--seconds", type=float, default=45, help="for a workload, after five rounds")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -124,7 +130,7 @@ def main():
             args.json.write_text(json.dumps({"setup": setup, "quartiles_ms": results}, indent=1) + "\n")
     if set(SIX) <= set(results):
         table = [ratios(results[name]) for name in SIX]
-        for label in ("hushgrad", *PEERS):
+        for label in ("hushgrad", DROP_IN, *PEERS):
             if all(label in row for row in table):
                 mean = statistics.geometric_mean(row[label] for row in table)
                 print(f"| geometric mean of six | {label} | | {mean:.2f} |")

@@ -1,0 +1,5 @@
+"""One optimizer stands for all of Opacus's."""
+
+from dpsgd.opacus.optimizers.optimizer import DPOptimizer
+
+__all__ = ["DPOptimizer"]

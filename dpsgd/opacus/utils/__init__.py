@@ -1,0 +1,1 @@
+"""The helpers that Opacus keeps under this name."""

@@ -1,0 +1,33 @@
+"""Poisson sampling as a batch sampler."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Sampler
+
+from accountants import SecureRandom, checks
+
+
+class UniformWithReplacementSampler(Sampler[list[int]]):
+    """``make_private`` takes its rate and its steps, and draws the batches itself."""
+
+    def __init__(
+        self, *, num_samples: int, sample_rate: float, generator: Any = None, steps: int | None = None
+    ) -> None:
+        if generator is not None:
+            raise ValueError("generator was given, but samples must be secret; use PrivacyEngine(seed=...)")
+        self.num_samples = checks.whole("num_samples", num_samples, least=1)
+        self.sample_rate = checks.number(
+            "sample_rate", sample_rate, "above 0 and at most 1", lambda x: 0 < x <= 1
+        )
+        whole_epoch = math.floor(round(1 / self.sample_rate, 6))
+        self.steps = whole_epoch if steps is None else checks.whole("steps", steps, least=1)
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rng = SecureRandom()
+        for _ in range(self.steps):
+            yield rng.poisson_sample(self.num_samples, sample_rate=self.sample_rate).tolist()
