@@ -12,5 +12,5 @@ class PRVAccountant(IAccountant):
     def get_epsilon(
         self, delta: float, *, eps_error: float = 0.01, delta_error: float | None = None
     ) -> float:
-        """By our PLD method. It sets its own grid for a bound 0.2% above the truth, so the errors are moot."""
+        """By our PLD method, which sets its own grid for a bound within 0.2%, so the errors are moot."""
         return accountants.epsilon(self.event, delta=delta)
