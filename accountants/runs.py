@@ -12,6 +12,7 @@ Privacy:
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
@@ -127,7 +128,7 @@ def keep_copy(ledger: Ledger, path: Path | None) -> None:
         ledger._copy = path
 
 
-def restore(ledger: Ledger, stored: Record, copy: Path) -> None:
+def restore(ledger: Ledger, stored: Record, copy: Path | None) -> None:
     """Bring ``ledger`` up to the record that a checkpoint ``stored``, and to the ``copy`` that it names.
 
     Privacy:
@@ -143,8 +144,8 @@ def restore(ledger: Ledger, stored: Record, copy: Path) -> None:
                     f"ledger {home} lacks charges that this run saw; give the one that it began on"
                 )
             return
-        with storage.locked(copy):
-            latest = storage.read(copy) if copy.exists() else stored
+        with nullcontext() if copy is None else storage.locked(copy):
+            latest = storage.read(copy) if copy is not None and copy.exists() else stored
             if not storage.continues(latest, stored):
                 raise ValueError(f"{copy} lacks charges that this run saw; restore it")
             if own.runs and storage.continues(own, latest):
@@ -156,7 +157,8 @@ def restore(ledger: Ledger, stored: Record, copy: Path) -> None:
             elif not own.runs:
                 shift, latest = len(latest.charges), _with_all(ledger, latest, own.charges)
                 ledger._own = {i + shift: parts for i, parts in ledger._own.items()}
-            storage.write(copy, latest)
+            if copy is not None:
+                storage.write(copy, latest)
         ledger._record, ledger._copy = latest, copy
 
 

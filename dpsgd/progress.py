@@ -61,7 +61,7 @@ class Progress:
         """Resume if there is a checkpoint, and bring every rank to rank 0's state. Nothing is charged."""
         ranks = self._ranks
         if ranks.count == 1 and folder is None:
-            return self.ledger.check(self.plan.event)
+            return self._require_room()
         try:
             state = ranks.from_lead(lambda: self._lead(folder, data))
             ranks.from_each(lambda: None if ranks.leads else self._follow(state, data))
@@ -83,7 +83,9 @@ class Progress:
 
     def start(self) -> None:
         """Reserve the plan, or take it up again."""
-        position, number, record = self._ranks.from_lead(self._reserve)
+        position, number, record = self._ranks.from_lead(
+            lambda: (*self._reserve(), self._record() if self._ranks.count > 1 else "")
+        )
         if not self._ranks.leads:
             runs.follow(self.ledger, storage.parse(record, "of rank 0"))
         self.reservation = self._run.take_up(position, self._before)
@@ -154,6 +156,9 @@ class Progress:
             **self._learner.state(),
         }
 
+    def _require_room(self) -> None:
+        self.ledger.check(self.plan.event)
+
     def _record(self) -> str:
         return storage.text_of(runs.record_of(self.ledger))
 
@@ -166,7 +171,7 @@ class Progress:
         if folder is not None and stored is None and not _has_a_home(self.ledger):
             _require_no_release(folder)
         if folder is None or stored is None:
-            self.ledger.check(self.plan.event)
+            self._require_room()
             self._data = data.fingerprint()
         else:
             self._resume(folder, stored, data)
@@ -220,16 +225,14 @@ class Progress:
         self.plan = replace(self.plan, noise_multiplier=state["noise_multiplier"])
         self._name, self._data, self._before = state["name"], state["data"], state["line"]
 
-    def _reserve(self) -> tuple[int, int, str]:
+    def _reserve(self) -> Start:
         if self._folder is None:
             event, steps, seeded, people = self._charge
-            start = Start(self.ledger.reserve(event, steps=steps, seeded=seeded, people=people).position, 0)
-        else:
-            if self.reservation is None:  # So that a crash cannot leave a reservation that has no owner.
-                self.save()
-            with self._folder.writing():
-                start = self._run.start(self._before)
-        return *start, self._record() if self._ranks.count > 1 else ""
+            return Start(self.ledger.reserve(event, steps=steps, seeded=seeded, people=people).position, 0)
+        if self.reservation is None:  # So that a crash cannot leave a reservation that has no owner.
+            self.save()
+        with self._folder.writing():
+            return self._run.start(self._before)
 
 
 def _has_a_home(ledger: Ledger) -> bool:

@@ -181,7 +181,7 @@ class Trainer:
             "views": int(views),
             "rows_per_unit": None if people is None else people.most_rows,
         }
-        self._progress = Progress(plan, terms, ledger, self._learner, self._ranks)
+        self._progress = self._progress_of(plan, terms, ledger)
         self._progress.open(folder, data)
         if self._ranks.count > 1 and self._units.count:
             require_one_function(self._ranks, self._units, model, loss_fn, trained)
@@ -340,6 +340,9 @@ class Trainer:
     @property
     def _plan(self) -> Plan:
         return self._progress.plan
+
+    def _progress_of(self, plan: Plan, terms: dict[str, Any], ledger: Ledger) -> Progress:
+        return Progress(plan, terms, ledger, self._learner, self._ranks)
 
     def _update(self) -> None:
         progress, ranks, first = self._progress, self._ranks, not self._progress.started

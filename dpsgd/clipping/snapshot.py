@@ -25,6 +25,7 @@ _ATOMS = (bool, int, float, str, type(None))
 _CONTAINERS = (dict, list, set, deque, tuple)
 # Their objects are loggers, optimizers, threads and the like, which are not ours to put back.
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "tqdm", "dpsgd", "accountants"}
+_LIBRARIES |= {"lightning", "lightning_fabric", "pytorch_lightning"}
 _ABSENT = object()
 
 

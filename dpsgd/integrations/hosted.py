@@ -1,0 +1,262 @@
+"""The trainer inside a framework that owns the loop, the optimizer and the checkpoints."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from accountants import Ledger, Statement, checks, runs, storage
+from accountants.runs import Start
+from dpsgd.checkpoints import Folder
+from dpsgd.clipping.engine import check_physical_batch_size
+from dpsgd.clipping.sums import check_clipping
+from dpsgd.errors import CheckpointError, reason
+from dpsgd.fingerprints import Data
+from dpsgd.integrations.examples import Examples
+from dpsgd.plan import Plan
+from dpsgd.progress import Progress
+from dpsgd.trainer import Trainer
+
+FORMAT, FORMAT_VERSION = "hushgrad privacy state", 1
+
+State = dict[str, Any]
+
+
+class Hosted:
+    """One ledger, and the runs that a framework makes on it.
+
+    Privacy:
+        The framework never sees a training batch. Its optimizer gets the gradient that :class:`Trainer` has
+        sampled, clipped, charged and noised, so all that it does is post-processing. The state holds nothing
+        of the data but its size, and no generator.
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float | None,
+        noise_multiplier: float | None,
+        delta: float | None,
+        clipping: str,
+        ledger: Ledger | None,
+        units: int | None,
+        seed: int | None,
+        physical_batch_size: int | None,
+    ) -> None:
+        checks.exactly_one(epsilon=epsilon, noise_multiplier=noise_multiplier)
+        if ledger is not None and not isinstance(ledger, Ledger):
+            raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+        delta = checks.positive_delta(ledger.delta if delta is None and ledger is not None else delta)
+        if epsilon is None:
+            noise_multiplier = checks.non_negative("noise_multiplier", noise_multiplier)
+        else:
+            epsilon = checks.positive("epsilon", epsilon)
+        self.ledger = Ledger(epsilon=epsilon or math.inf, delta=delta) if ledger is None else ledger
+        self.units = None if units is None else checks.whole("units", units, least=1)
+        self._seed = None if seed is None else checks.whole("seed", seed, least=0)
+        self._physical_batch_size = check_physical_batch_size(physical_batch_size)
+        self._terms: dict[str, Any] = dict(
+            epsilon=epsilon, noise_multiplier=noise_multiplier, delta=delta, clipping=check_clipping(clipping)
+        )
+        self._trainer: _Trainer | None = None
+        self._stored: State | None = None
+        self._examples: Examples
+
+    @property
+    def steps_left(self) -> int:
+        return 0 if self._trainer is None else self._trainer.steps - self._trainer.steps_taken
+
+    def restore(self, state: Any, where: object) -> None:
+        """Take up the ledger of the checkpoint ``where``. The next :meth:`begin` can go on from it."""
+        try:
+            state = _checked(state)
+            if runs.in_a_file(self.ledger) != state["ledger_in_a_file"]:
+                home = "in a file" if state["ledger_in_a_file"] else "in memory"
+                raise ValueError(f"its ledger was {home}; give the same one")
+            for name in ("epsilon", "delta"):
+                _require_same(name, self._terms[name], state["terms"][name])
+            runs.restore(self.ledger, storage.parse(state["ledger"], "of the checkpoint"), None)
+        except ValueError as error:
+            raise CheckpointError(f"checkpoint {where} cannot be resumed: {error}") from None
+        self._trainer, self._stored = None, state
+
+    def begin(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        examples: Examples,
+        loss_fn: Callable[[Any], Tensor],
+        *,
+        batch_size: int,
+        max_grad_norm: float,
+        steps: int,
+        going_on: bool,
+        distributed: bool,
+    ) -> None:
+        """Plan ``steps`` more. If ``going_on``, they are the rest of the last plan where they fit in it."""
+        if steps <= 0:
+            return
+        units = self.units or len(examples)
+        terms = self._terms | dict(
+            units=units, batch_size=min(batch_size, units), max_grad_norm=max_grad_norm
+        )
+        earlier = self._place() if going_on else None
+        if earlier is not None:
+            try:
+                for name, value in (terms | {"seed": self._seed is not None}).items():
+                    _require_same(name, value, earlier["terms"][name])
+                if steps > (left := earlier["terms"]["steps"] - sum(earlier["line"])):
+                    raise ValueError(f"it has {left} steps left, and {steps} are asked for; ask for no more")
+                steps = earlier["terms"]["steps"]
+            except ValueError as error:
+                if terms["epsilon"] is not None:
+                    raise CheckpointError(
+                        f"the run that epsilon was calibrated for cannot go on: {error}"
+                    ) from None
+                earlier = None  # A new plan, beside the old one on the ledger.
+        self._trainer = _Trainer(
+            earlier,
+            model,
+            _Handover(optimizer),
+            examples.dataset,
+            lambda _, example: loss_fn(examples.batch(example)),
+            **terms,
+            steps=steps,
+            ledger=self.ledger,
+            seed=self._seed,
+            physical_batch_size=self._physical_batch_size,
+            distributed=distributed,
+        )
+        self._examples = examples
+
+    def step(self) -> None:
+        """Leave a noised gradient on each of the optimizer's parameters."""
+        assert self._trainer is not None
+        self._trainer.step()
+        self._examples.warn_if_scattered()
+
+    def state(self) -> State | None:
+        """Plain values, for a checkpoint. None before any run."""
+        if (place := self._place()) is None:
+            return None
+        return place | {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "statement": str(self._statement()),
+            "ledger": storage.text_of(runs.record_of(self.ledger)),
+            "ledger_in_a_file": runs.in_a_file(self.ledger),
+        }
+
+    def release(self) -> None:
+        """Note that the steps so far may have been seen. To redo them is then a new charge."""
+        if self._trainer is not None:
+            self._trainer.hosted.release()
+
+    def statement(self) -> Statement:
+        self.release()
+        return self._statement()
+
+    def _statement(self) -> Statement:
+        if self._trainer is not None:
+            return self._trainer.statement()
+        return self.ledger.statement(units=self._stored["terms"]["units"] if self._stored else None)
+
+    def _place(self) -> State | None:
+        return self._stored if self._trainer is None else self._trainer.hosted.place()
+
+
+class _Progress(Progress):
+    """Always a named run, since the framework may write a checkpoint at any step."""
+
+    def go_on_from(self, place: State) -> None:
+        self._adopt(place | {"data": {}, "line": tuple(place["line"])})
+
+    def open(self, folder: Folder | None, data: Data) -> None:
+        super().open(folder, data)
+        if self._ranks.count == 1 and (position := self._run.position()) is not None:
+            self.reservation = self._run.take_up(position, self._before)
+
+    def place(self) -> State:
+        noise = self.plan.noise_multiplier
+        return {"name": self._name, "line": list(self._line), "terms": self._terms, "noise_multiplier": noise}
+
+    def release(self) -> None:
+        if self._ranks.leads and self.taken:
+            self._run.release(self._line)
+
+    def _require_room(self) -> None:
+        self._run.check(self._before)
+
+    def _reserve(self) -> Start:
+        return self._run.start(self._before)
+
+
+class _Trainer(Trainer):
+    def __init__(self, earlier: State | None, *args: Any, **kwargs: Any) -> None:
+        self._earlier = earlier
+        super().__init__(*args, **kwargs)
+
+    def _progress_of(self, plan: Plan, terms: dict[str, Any], ledger: Ledger) -> Progress:
+        self.hosted = _Progress(plan, terms, ledger, self._learner, self._ranks)
+        if self._earlier is not None:
+            self.hosted.go_on_from(self._earlier)
+        return self.hosted
+
+
+class _Handover(Optimizer):
+    """Has the groups of the framework's optimizer, and leaves the update to it."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self._optimizer.param_groups
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+
+def _require_same(name: str, ours: Any, theirs: Any) -> None:
+    if ours != theirs:
+        change = ("new" if ours else "missing") if isinstance(ours, bool) else f"{ours}, not {theirs}"
+        raise ValueError(f"{name} is {change}; make it as it was")
+
+
+def _checked(state: Any) -> State:
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise ValueError(
+            "it has no ledger, so what its weights have cost is unknown; if they are public, load them into "
+            "the model and start a new run"
+        )
+    if state.get("format_version") not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"its format_version, {state.get('format_version')!r}, is unknown; upgrade hushgrad")
+    try:
+        kinds = dict(name=str, ledger=str, ledger_in_a_file=bool, line=list, terms=dict)
+        for name, kind in kinds.items():
+            if not isinstance(state[name], kind):
+                raise TypeError(f"{name} is not a {kind.__name__}")
+        for count in (*state["line"], state["terms"]["steps"], state["terms"]["units"]):
+            checks.whole("a count", count, least=0)
+        checks.non_negative("noise_multiplier", state["noise_multiplier"])
+        for name in (
+            "epsilon",
+            "noise_multiplier",
+            "delta",
+            "clipping",
+            "batch_size",
+            "max_grad_norm",
+            "seed",
+        ):
+            state["terms"][name]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"its privacy state is corrupt ({reason(error)}); restore it") from None
+    return dict(state)

@@ -1,0 +1,250 @@
+"""A callback that makes Lightning's ``fit`` private."""
+
+import importlib
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from accountants import Ledger, Statement, runs
+from accountants.statement import round_up
+from dpsgd.arguments import check_optimizer
+from dpsgd.clipping.sums import check_max_grad_norm
+from dpsgd.integrations.examples import Examples
+from dpsgd.integrations.hosted import Hosted
+from dpsgd.integrations.lightning_checks import check_fit, warn_of_batch_hooks
+from dpsgd.integrations.lightning_muting import Muting
+from dpsgd.loaders import request_of
+from dpsgd.nests import mapped
+
+__all__ = ["PrivacyCallback"]
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    # Lightning is published under two names, and each takes only callbacks of its own class.
+    _NAMES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
+    _BASES = tuple(importlib.import_module(name).Callback for name in _NAMES or ["lightning.pytorch"])
+    Callback = type("Callback", _BASES, {})
+
+
+class PrivacyCallback(Callback):
+    """Give it to Lightning's ``Trainer``. The settings are those of :class:`dpsgd.Trainer`.
+
+    The expected batch is the loader's ``batch_size * accumulate_grad_batches * world_size``.
+    ``training_step`` is given one example, collated alone. What it logs, or gives to a metric, is dropped.
+
+    Privacy:
+        The weights and the checkpoints are together covered by :meth:`statement`, under adding or removing
+        one row of the training data. Validation data is not protected. ``seed_everything`` has no part in the
+        samples, the noise or the dropout.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_grad_norm: float,
+        epsilon: float | None = None,
+        noise_multiplier: float | None = None,
+        delta: float | None = None,
+        clipping: str = "flat",
+        ledger: Ledger | None = None,
+        units: int | None = None,
+        seed: int | None = None,
+        physical_batch_size: int | None = None,
+    ) -> None:
+        self._max_grad_norm = check_max_grad_norm(max_grad_norm)
+        self._hosted = Hosted(
+            epsilon=epsilon,
+            noise_multiplier=noise_multiplier,
+            delta=delta,
+            clipping=clipping,
+            ledger=ledger,
+            units=units,
+            seed=seed,
+            physical_batch_size=physical_batch_size,
+        )
+        self._muting = Muting()
+        self._loader: _BlankLoader | None = None
+        self._restored = self._due = False
+        self._batch_index = self._accumulation = 0
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._hosted.ledger
+
+    def statement(self) -> Statement:
+        """The guarantee for everything on the ledger. A run counts in full, even if it stopped early."""
+        return self._hosted.statement()
+
+    @property
+    def state_key(self) -> str:
+        return "hushgrad"
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._hosted.state() or {}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self._hosted.restore(checkpoint["callbacks"].get(self.state_key), trainer.ckpt_path)
+            self._restored = True
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Lightning has no hook that can replace a batch or a step, so three methods are shadowed."""
+        if stage != "fit":
+            return
+        check_fit(trainer, pl_module, shared_ledger=runs.in_a_file(self.ledger))
+        warn_of_batch_hooks(trainer, pl_module, self)
+        self._loader, self._restored = None, False
+        source, strategy = trainer.fit_loop._data_source, trainer.strategy
+        trainer.fit_loop._combined_loader = None
+        source.dataloader = partial(self._blank_loader, trainer)
+        strategy.training_step = _no_loss
+        strategy.save_checkpoint = partial(self._save_checkpoint, trainer)  # Kept, for those after the fit.
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        vars(trainer.fit_loop._data_source).pop("dataloader", None)
+        vars(trainer.strategy).pop("training_step", None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.ckpt_path is not None and not self._restored:
+            self._hosted.restore(None, trainer.ckpt_path)
+        if not trainer.optimizers or not math.isfinite(steps := trainer.estimated_stepping_batches):
+            raise ValueError(
+                "the run has no end, or no optimizer, so it cannot be planned; give Trainer max_epochs or "
+                "max_steps, and return an optimizer from configure_optimizers"
+            )
+        assert self._loader is not None
+        check_optimizer(trainer.optimizers[0])
+        self._warn_of_validation(trainer, self._loader.examples)
+        self._accumulation = trainer.accumulate_grad_batches
+        with self._muting.of(pl_module):
+            self._hosted.begin(
+                pl_module,
+                trainer.optimizers[0],
+                self._loader.examples,
+                partial(self._example_loss, trainer),
+                batch_size=self._loader.size * self._accumulation,
+                max_grad_norm=self._max_grad_norm,
+                steps=int(steps) - trainer.global_step,
+                going_on=self._restored or trainer.global_step > 0,
+                distributed=trainer.world_size > 1,
+            )
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._batch_index, self._due = batch_idx, True
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        """This comes after ``zero_grad``, and before every hook that reads the gradients."""
+        if trainer.accumulate_grad_batches != self._accumulation:
+            raise ValueError(
+                "accumulate_grad_batches has changed, but the plan's batch cannot; keep it fixed"
+            )
+        if trainer.fit_loop._should_accumulate():
+            return
+        if not self._due:
+            raise RuntimeError(
+                "the optimizer called its closure twice, and each call would be a step of the plan; use one "
+                "such as SGD or Adam"
+            )
+        self._due = False
+        with self._muting.of(pl_module):
+            self._hosted.step()
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        ended = not self._hosted.steps_left
+        if not trainer.barebones and (
+            ended or trainer.is_last_batch or trainer._logger_connector.should_update_logs
+        ):
+            pl_module.log("epsilon", float(round_up(self.ledger.epsilon())), prog_bar=True, batch_size=1)
+        last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+        if ended and not last and trainer.global_step != trainer.max_steps:
+            trainer.should_stop = True  # Resumed in the middle of an epoch, Lightning can run on too far.
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._hosted.release()
+
+    def _blank_loader(self, trainer: Any) -> "_BlankLoader":
+        source = trainer.fit_loop._data_source
+        self._loader = _BlankLoader(type(source).dataloader(source), trainer.world_size, self._hosted.units)
+        return self._loader
+
+    def _example_loss(self, trainer: Any, batch: Any) -> Any:
+        module, precision = trainer.lightning_module, trainer.precision_plugin
+        batch = module._on_before_batch_transfer(precision.convert_input(batch))
+        batch = module._apply_batch_transfer_handler(batch)
+        with precision.train_step_context():
+            output = module.training_step(batch, *[self._batch_index] * _takes_index(module.training_step))
+        loss = output.get("loss", output) if hasattr(output, "keys") else output
+        return torch.zeros((), device=module.device) if loss is None else self._muting.checked(loss)
+
+    def _save_checkpoint(self, trainer: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """One of weights alone gets the ledger too. Each is released only once it has been written."""
+        if self in trainer.callbacks and (state := self.state_dict()):
+            checkpoint.setdefault("callbacks", {})[self.state_key] = state
+        type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **kwargs)
+        self._hosted.release()
+
+    def _warn_of_validation(self, trainer: Any, examples: Examples) -> None:
+        loaders = trainer.fit_loop.epoch_loop.val_loop._combined_loader
+        if loaders and any(
+            examples.shares_rows(getattr(each, "dataset", None)) for each in loaders.flattened
+        ):
+            warnings.warn(
+                "the validation data has rows of the training data, and its metrics are logged and saved "
+                "without noise, which epsilon does not cover; validate on other data",
+                stacklevel=1,
+            )
+
+
+class _BlankLoader:
+    """Paces Lightning's loop. Its attributes are those of the user's loader, which is never iterated."""
+
+    def __init__(self, loader: Any, ranks: int, units: int | None) -> None:
+        request = request_of(loader, "train_dataloader")
+        if request.replicas not in (1, ranks):
+            raise ValueError(
+                f"train_dataloader has a DistributedSampler for {request.replicas} ranks, but there are "
+                f"{ranks}; leave it out"
+            )
+        if loader.num_workers or loader.generator is not None:
+            warnings.warn(
+                "train_dataloader's workers and generator are not used, since a step draws and reads its own "
+                "rows; for a repeatable run give PrivacyCallback seed=",
+                stacklevel=1,
+            )
+        self.examples, self._loader = Examples(request.rows, loader.collate_fn), loader
+        rows = units or len(self.examples)
+        self.size = min(loader.batch_sampler.batch_size * ranks, rows)
+        self._batches = rows // self.size if loader.batch_sampler.drop_last else math.ceil(rows / self.size)
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        blank = self.examples.blank()
+        for _ in range(self._batches):
+            yield mapped(blank, lambda _, leaf: leaf, "batch", objects=True)  # A hook may change its own.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name.endswith("state_dict"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+def _no_loss(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.zeros((), requires_grad=True)
+
+
+def _takes_index(training_step: Any) -> bool:
+    parameters = inspect.signature(training_step).parameters.values()
+    return len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
