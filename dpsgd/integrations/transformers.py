@@ -236,8 +236,10 @@ class Trainer(transformers.Trainer):
 
     def _example_loss(self, batch: Any) -> Any:
         assert self.model is not None
-        inputs = self._prepare_inputs(dict(batch))
-        _, tokens = self.get_batch_samples(iter([inputs]), 1, self.args.device)
+        inputs, tokens = self._prepare_inputs(dict(batch)), None
+        # With no count a model takes its own mean. A user's loss may need one.
+        if self.compute_loss_func or type(self).compute_loss is not transformers.Trainer.compute_loss:
+            _, tokens = self.get_batch_samples(iter([inputs]), 1, self.args.device)
         with self.compute_loss_context_manager():
             return self.compute_loss(self.model, inputs, num_items_in_batch=tokens)
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import torchmetrics
 from lightning.pytorch import callbacks as stock
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -323,8 +324,7 @@ def test_a_module_that_cannot_be_honoured_is_named(members, message):
 
 
 def as_a_rank(folder):
-    environment = lightning.pytorch.plugins.environments.TorchElasticEnvironment
-    both = lambda: dict(strategy="ddp", devices=2, plugins=[environment()])  # noqa: E731
+    both = lambda: dict(strategy="ddp", devices=2, plugins=[TorchElasticEnvironment()])  # noqa: E731
     path = crashed(folder, Plain(), EXACT, 1, ROWS // 2, **both())
     fit(exact := Plain(), EXACT, ROWS // 2, resume=path, **both())
     fit(idle := Idle(), dict(noise_multiplier=1.5, delta=1e-5), 6, **both())

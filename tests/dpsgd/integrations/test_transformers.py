@@ -78,7 +78,9 @@ def test_it_has_the_trainers_weights_with_the_noise_off(tmp_path, lora, size, ac
 def test_with_one_seed_it_has_the_trainers_samples_dropout_and_noise(tmp_path):
     """The noised gradient is far over the bound, so this also shows that it is not clipped again."""
     privacy = dict(noise_multiplier=0.2, delta=1e-5, seed=5)
-    trainer = make(tmp_path, gpt2(0.1), privacy)
+    model = gpt2(0.1)
+    optimizers = torch.optim.SGD(model.parameters(), lr=0.5), None  # The noise follows the parameters' order.
+    trainer = make(tmp_path, model, privacy, extra=dict(optimizers=optimizers))
     trainer.train()
     expected = reference(gpt2(0.1), batch_size=4, **privacy)
     torch.testing.assert_close(weights(trainer.model), expected, rtol=0, atol=1e-4)
@@ -91,7 +93,7 @@ def summed(outputs, labels, num_items_in_batch):
 
 class Doubled(Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        loss = super().compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+        loss = super().compute_loss(model, inputs)
         self.log({"raw": loss})
         return 2 * loss
 
@@ -101,7 +103,7 @@ def test_a_loss_function_gets_the_examples_own_count_of_tokens(tmp_path):
         tmp_path, None, EXACT, extra=dict(compute_loss_func=summed), per_device_train_batch_size=ROWS
     )
     trainer.train()
-    own = lambda m, b: summed(m(b["input_ids"]), b["labels"], (b["labels"][:, 1:] >= 0).sum())  # noqa: E731
+    own = lambda m, b: summed(m(b["input_ids"]), b["labels"], (b["labels"] >= 0).sum())  # noqa: E731
     torch.testing.assert_close(weights(trainer.model), reference(gpt2(), own), rtol=0, atol=1e-5)
 
 
@@ -326,7 +328,7 @@ def test_other_misuses_are_refused(tmp_path):
         def training_step(self, *args): ...
 
     class Stream(torch.utils.data.IterableDataset):
-        pass
+        def __iter__(self): ...
 
     seeded = lambda rows: padded(rows)  # noqa: E731
     seeded.seed = 1
