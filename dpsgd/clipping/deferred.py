@@ -15,6 +15,7 @@ from dpsgd.clipping.engine import Clipper
 from dpsgd.clipping.forward import Forward
 from dpsgd.clipping.guard import Guard
 from dpsgd.clipping.loop import Plain
+from dpsgd.clipping.physical import USUAL_BLOCK_BYTES, keep_large_blocks
 from dpsgd.clipping.sums import ClippedSum
 from dpsgd.clipping.tape import Piece
 from dpsgd.clipping.vectorised import Vectorised
@@ -68,6 +69,8 @@ class Deferred(Clipper):
                     "it cannot be joined into a batch; return tensors, padded to the length of the input"
                 )
         columns = list(zip(*(each.outputs for each in self._passes), strict=True))
+        if any(ys[0].is_cpu and sum(y.nbytes for y in ys) > USUAL_BLOCK_BYTES for ys in columns):
+            keep_large_blocks()
         with torch.no_grad():
             outputs = [ys[0].detach() if len(ys) == 1 else torch.cat(ys) for ys in columns]
         order = torch.cat([each.rows for each in self._passes])

@@ -25,6 +25,7 @@ _FIRST_BATCH = 3  # Examples in the physical batch that measures memory for a ne
 _GPU_SHARE = 2 / 3  # Of the free memory. The rest is for temporaries, and for what the optimizer allocates.
 # On a GPU, sizes are rounded up to this many significant bits, which wastes under 2% on average.
 _SIZE_BITS = 6
+USUAL_BLOCK_BYTES = 32 << 20  # The largest that glibc would come to reuse by itself.
 
 
 class Room(NamedTuple):
@@ -118,11 +119,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
 
 
+def keep_large_blocks() -> None:
+    """For a whole batch's outputs, and the copies that a user's loss makes of them."""
+    _keep_freed_memory()
+    _keep_freed_memory(256 << 20)
+
+
 @cache
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(largest: int = USUAL_BLOCK_BYTES) -> None:
     """glibc would return each pass's memory to the system, and the next would fault it in page by page."""
     tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        if mallopt(mmap_threshold, 32 << 20):  # The value to which glibc would raise it by itself.
+        if mallopt(mmap_threshold, largest):
             mallopt(trim_threshold, 512 << 20)

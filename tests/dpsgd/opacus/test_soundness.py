@@ -1,0 +1,289 @@
+"""Each place where the layer differs from Opacus so that its epsilon is true."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils import data as loaders
+from torch.utils.data import DataLoader, TensorDataset
+
+from accountants import Gaussian, Poisson, epsilon
+from dpsgd import CheckpointError
+from dpsgd.opacus import PrivacyEngine
+from dpsgd.opacus.distributed import DifferentiallyPrivateDistributedDataParallel
+from dpsgd.opacus.utils.batch_memory_manager import BatchMemoryManager
+from tests.processes import on_ranks
+
+Run = collections.namedtuple("Run", "engine model optimizer loader")
+
+
+def numbered(count=20):
+    return TensorDataset(torch.arange(count).float()[:, None].repeat(1, 3))
+
+
+def make(loader=None, model=None, seed=None, **options):
+    engine, model = PrivacyEngine(seed=seed), nn.Linear(3, 2) if model is None else model
+    settings = dict(noise_multiplier=1.0, max_grad_norm=1.0) | options
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    loader = DataLoader(numbered(), 10) if loader is None else loader
+    return Run(
+        engine, *engine.make_private(module=model, optimizer=optimizer, data_loader=loader, **settings)
+    )
+
+
+def step(run, x, weight=1.0):
+    run.optimizer.zero_grad()
+    (weight * run.model(x).mean()).backward()
+    run.optimizer.step()
+
+
+def epochs(run, count=1, weight=1.0, loader=None):
+    for _ in range(count):
+        for (x,) in run.loader if loader is None else loader:
+            step(run, x, weight)
+
+
+def weights(run):
+    return nn.utils.parameters_to_vector(run.model.parameters()).detach().clone()
+
+
+def wide():
+    model = nn.Linear(3, 7000, bias=False)
+    nn.init.zeros_(model.weight)
+    return model
+
+
+def test_the_rate_is_the_one_asked_for():
+    """Opacus would take 1 / 2."""
+    run = make(DataLoader(numbered(100), 70), seed=0)
+    sizes = torch.tensor([len(x) for _ in range(200) for (x,) in run.loader]).float()
+    assert float(sizes.mean()) == pytest.approx(70, abs=0.8)
+    assert float(sizes.var()) == pytest.approx(21, rel=0.25)
+    epochs(run)
+    assert run.engine.accountant.history == [(1.0, 0.7, 2)]
+
+
+@pytest.mark.parametrize("physical", [None, 2])
+def test_the_noise_is_right_and_owes_nothing_to_the_global_seed(physical):
+    found = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        run = make(DataLoader(numbered(), 5), wide(), noise_multiplier=1.5, max_grad_norm=2.0)
+        manager = BatchMemoryManager(
+            data_loader=run.loader, max_physical_batch_size=physical, optimizer=run.optimizer
+        )
+        epochs(run, weight=0.0, loader=physical and manager.__enter__())
+        found.append(weights(run))
+    assert float(found[0].std()) == pytest.approx(1.5 * 2.0 * 2 / 5, rel=0.03)
+    assert abs(float(F.cosine_similarity(*found, dim=0))) < 0.04
+
+
+def test_fixed_batches_are_not_charged_as_poisson():
+    with pytest.warns(UserWarning, match="no amplification"):
+        run = make(DataLoader(numbered(), 6, shuffle=True), poisson_sampling=False, noise_multiplier=3.0)
+    assert sorted(int(row[0]) for (x,) in run.loader for row in x) == list(range(20))
+    epochs(run, 3)
+    assert run.engine.get_epsilon(1e-5) == pytest.approx(epsilon(Gaussian(3.0) * 3, delta=1e-5), rel=1e-3)
+
+
+def test_a_sampler_is_honoured_or_refused():
+    run = make(DataLoader(numbered(), 2, sampler=loaders.SubsetRandomSampler([3, 4, 5, 11])), seed=0)
+    assert {int(row[0]) for _ in range(20) for (x,) in run.loader for row in x} == {3, 4, 5, 11}
+    assert run.loader.sample_rate == 0.5
+    for sampler in (
+        loaders.WeightedRandomSampler([1.0] * 20, 20),
+        loaders.RandomSampler(numbered(), replacement=True),
+        loaders.SubsetRandomSampler([1, 1, 2]),
+    ):
+        with pytest.raises(ValueError, match="weight"):
+            make(DataLoader(numbered(), 2, sampler=sampler))
+    with pytest.raises(ValueError, match="batch_sampler"):
+        make(DataLoader(numbered(), batch_sampler=[[0, 1], [2]]))
+
+
+@dataclasses.dataclass
+class Holder:
+    x: torch.Tensor
+
+
+Pair = collections.namedtuple("Pair", "x name")
+STRUCTURES = {
+    "dict": (lambda x: {"a": {"x": x}, "name": "row", "label": 1}, None, lambda b: b["a"]["x"]),
+    "named tuple": (lambda x: Pair(x, "row"), None, lambda b: b.x),
+    "array": (lambda x: x.numpy(), None, lambda b: b),
+    "dataclass": (lambda x: x, lambda rows: Holder(torch.stack(rows)), lambda b: b.x),
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_an_empty_batch_of_any_structure_is_a_noisy_step(name):
+    item, collate, inputs = STRUCTURES[name]
+    run = make(DataLoader([item(x) for (x,) in numbered()], 1, collate_fn=collate), seed=0)
+    empty = 0
+    for batch in run.loader:
+        before = weights(run)
+        step(run, inputs(batch))
+        empty += inputs(batch).shape == (0, 3)
+        assert 0 < (weights(run) - before).norm() < math.inf
+    assert empty > 2
+    assert run.engine.accountant.history == [(1.0, 0.05, 20)]
+
+
+BYPASSES = {
+    "the inner module": lambda run, x: run.model(x).sum() + run.model._module(x).sum(),
+    "a weight used directly": lambda run, x: run.model(x).sum() + F.linear(x + 1, run.model.weight).sum(),
+    "an input with a gradient": lambda run, x: run.model(x.requires_grad_()).sum(),
+    "two passes": lambda run, x: run.model(x).sum() + run.model(x + 1).sum(),
+    "some of the batch": lambda run, x: run.model(x[1:]).sum(),
+    "tokens as examples": lambda run, x: run.model(x.repeat(2, 1)).sum(),
+}
+
+
+@pytest.mark.parametrize("name", BYPASSES)
+def test_a_gradient_that_is_not_one_clipped_batch_is_never_released(name):
+    run = make(DataLoader(numbered(), 20))
+    before, (x,) = weights(run), next(iter(run.loader))
+
+    def attempt():
+        BYPASSES[name](run, x).backward()
+        run.optimizer.step()
+
+    with pytest.raises((RuntimeError, ValueError), match=r"not clipped|were clipped for a batch of 20"):
+        attempt()
+    assert torch.equal(weights(run), before)
+    assert not run.engine.accountant.history
+
+
+def test_batches_from_another_loader_or_two_batches_together_are_refused():
+    run = make(first := DataLoader(numbered(), 20))
+    with pytest.raises(RuntimeError, match="iterate over that loader"):
+        epochs(run, loader=first)
+    run.model(*next(iter(run.loader))).sum().backward()
+    with pytest.raises(ValueError, match="BatchMemoryManager"):
+        run.model(*next(iter(run.loader))).sum().backward()
+
+
+def test_a_batch_used_for_two_steps_is_charged_as_one_with_less_noise():
+    run = make(noise_multiplier=2.0)
+    (x,) = next(iter(run.loader))
+    step(run, x)
+    with pytest.warns(UserWarning, match="second step was taken on one batch"):
+        step(run, x)
+    expected = epsilon(Poisson(0.5, Gaussian(math.sqrt(2))), delta=1e-5)
+    assert run.engine.get_epsilon(1e-5) == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(ValueError, match=r"loss\.backward"):
+        run.optimizer.step()
+
+
+def test_a_skipped_batch_warns():
+    run = make(DataLoader(numbered(), 5))
+    batches = iter(run.loader)
+    step(run, *next(batches))
+    next(batches)
+    with pytest.warns(UserWarning, match="had no step"):
+        step(run, *next(batches))
+
+
+def test_running_past_the_target_warns():
+    engine, model = PrivacyEngine(), nn.Linear(3, 2)
+    settings = dict(
+        optimizer=torch.optim.SGD(model.parameters(), lr=0.1), data_loader=DataLoader(numbered(), 6)
+    )
+    settings |= dict(target_epsilon=2.0, target_delta=1e-5, epochs=2, max_grad_norm=1.0)
+    run = Run(engine, *engine.make_private_with_epsilon(module=model, **settings))
+    with warnings.catch_warnings(action="error"):
+        epochs(run, 2)
+    assert 1.98 <= engine.get_epsilon(1e-5) <= 2.0
+    with pytest.warns(UserWarning, match="past target_epsilon of 2"):
+        step(run, *next(iter(run.loader)))
+
+
+@pytest.mark.parametrize("value", [1e6, math.inf, math.nan])
+def test_one_example_moves_the_sum_by_no_more_than_the_bound(value):
+    def total(x):
+        torch.manual_seed(0)
+        run = make(DataLoader(TensorDataset(x), len(x)), noise_multiplier=0.0)
+        run.model(*next(iter(run.loader))).square().mean().backward()
+        run.optimizer.step()
+        return torch.cat([p.grad.flatten() for p in run.model.parameters()]) * len(x)
+
+    x = torch.randn(9, 3) / 4
+    assert (total(torch.cat([torch.full((1, 3), value), x])) - total(x)).norm() <= 1 + 1e-5
+
+
+@pytest.mark.parametrize("seed", [None, 4])
+def test_a_checkpoint_keeps_the_charges_and_not_the_noise(tmp_path, seed):
+    first, second = (make(model=wide(), seed=seed) for _ in range(2))
+    epochs(first, weight=0.0)
+    first.engine.save_checkpoint(path=tmp_path / "a", module=first.model, optimizer=first.optimizer)
+    second.engine.load_checkpoint(path=tmp_path / "a", module=second.model, optimizer=second.optimizer)
+    epochs(second, weight=0.0)
+    assert float(weights(second).std()) == pytest.approx(2 / 10, rel=0.03)
+    second.engine.load_checkpoint(path=tmp_path / "a", module=second.model, optimizer=second.optimizer)
+    assert second.engine.accountant.history == [(1.0, 0.5, 4)]
+
+
+def test_a_bad_checkpoint_is_refused(tmp_path):
+    run = make()
+    run.engine.save_checkpoint(path=tmp_path / "code", module=run.model, checkpoint_dict={"a": Holder(1)})
+    (tmp_path / "cut").write_bytes((tmp_path / "code").read_bytes()[:200])
+    torch.save(run.model.state_dict(), tmp_path / "plain")
+    for name, message in dict(code="more than tensors", cut="cannot be read", plain="no accountant").items():
+        with pytest.raises(CheckpointError, match=message):
+            run.engine.load_checkpoint(path=tmp_path / name, module=run.model)
+
+
+@pytest.mark.parametrize(
+    ("options", "alternative"),
+    [
+        (dict(noise_generator=torch.Generator()), "seed="),
+        (dict(clipping="adaptive"), "automatic"),
+        (dict(grad_sample_mode="no_op"), "hooks"),
+        (dict(grad_sample_mode="ghost_fsdp"), "distributed wrapper"),
+        (dict(max_grad_norm=[1.0, 1.0]), "per_layer"),
+        (dict(criterion=nn.CrossEntropyLoss(torch.ones(2))), "reduction='none'"),
+        (dict(target_unclipped_quantile=0.5), "leave it out"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(options, alternative):
+    with pytest.raises((ValueError, TypeError), match=f"{next(iter(options))}.*{alternative}"):
+        make(**options)
+
+
+def test_an_accountant_that_is_no_bound_is_refused():
+    with pytest.raises(ValueError, match="prv"):
+        PrivacyEngine(accountant="gdp")
+
+
+def exact_and_noisy(wrap=lambda model: model):
+    exact = make(DataLoader(numbered(), 20), wrap(nn.Linear(3, 2)), noise_multiplier=0.0)
+    epochs(exact, 3)
+    noisy = make(DataLoader(numbered(), 1), wrap(wide()))
+    for (x,) in itertools.islice(noisy.loader, 9):
+        step(noisy, x, 0.0)
+    return weights(exact).numpy(), weights(noisy).numpy(), noisy.engine.accountant.history
+
+
+def as_a_rank(name):
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(torch.distributed.get_rank())
+    wrappers = dict(
+        ours=DifferentiallyPrivateDistributedDataParallel, torchs=nn.parallel.DistributedDataParallel
+    )
+    return exact_and_noisy(wrappers[name])
+
+
+@pytest.mark.parametrize("wrapper", ["ours", "torchs"])
+def test_two_ranks_have_the_weights_the_noise_and_the_epsilon_of_one(wrapper):
+    expected, _, history = exact_and_noisy()
+    (exact, noise, charged), (_, other, _) = on_ranks(2, as_a_rank, wrapper)
+    assert exact == pytest.approx(expected, abs=1e-5)
+    assert (noise == other).all()
+    assert noise.std() == pytest.approx(3.0, rel=0.03)
+    assert charged == history
