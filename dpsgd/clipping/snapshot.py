@@ -16,8 +16,10 @@ from torch._C import _functorch
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.hooks import RemovableHandle
 
 _MODULE_OWN = frozenset(vars(nn.Module()))
+_HOOK_TABLES = [name for name, value in vars(nn.Module()).items() if "hooks" in name and value == {}]
 _DEPTH = 4  # How many lists, dicts and objects deep an attribute is followed.
 _LONGEST = 4096  # A longer container is watched, but the things in it are not.
 _LARGEST = 1 << 24  # A larger array or tensor attribute is likely a data set, and is not copied.
@@ -57,6 +59,7 @@ class Snapshot:
         self._versions: list[tuple[Place, Tensor, int]] = []
         self._copies: list[tuple[Place, Any, Any]] = []
         self._storages: dict[int, Place] = {}
+        self._next_hook = RemovableHandle.next_id
         modules = list(modules)
         self._seen: dict[int, Any] = {id(module): module for _, module in modules}
         for path, module in modules:
@@ -79,6 +82,7 @@ class Snapshot:
 
     def restore_bindings(self) -> Place | None:
         """Put back whatever was rebound, and say where, if it could hold data."""
+        self._drop_new_hooks()
         changes = list(chain(self._restore_containers(), self._restore_fields()))
         for place, value, old in changes:
             if place.name not in _recomputed(place.module) and self._holds_data(value, old, _DEPTH):
@@ -181,6 +185,17 @@ class Snapshot:
             self._fields.append((place, value, slots))
         attributes = getattr(value, "__dict__", None)
         return chain(slots.values(), self._add_holder(place, attributes) if type(attributes) is dict else ())
+
+    def _drop_new_hooks(self) -> None:
+        """transformers adds some on first use, and with its flag put back would add them at every pass."""
+        first, self._next_hook = self._next_hook, RemovableHandle.next_id
+        if first == self._next_hook:
+            return
+        for module in self._seen.values():
+            for name in _HOOK_TABLES if isinstance(module, nn.Module) else ():
+                table = vars(module).get(name, {})
+                for key in [key for key in table if isinstance(key, int) and key >= first]:
+                    del table[key]
 
     def _restore_containers(self) -> Iterator[tuple[Place, Any, Any]]:
         for place, live, saved in self._containers:

@@ -377,3 +377,16 @@ def test_bad_arguments(change, message):
     arguments = dict(model=nn.Linear(4, 4), loss_fn=squared, batch=(torch.zeros(3, 4),), max_grad_norm=1.0)
     with pytest.raises((TypeError, ValueError), match=message):
         clipped_grad_sum(**arguments | change)
+
+
+def test_a_hook_that_is_added_on_first_use_runs_once_in_every_pass():
+    def run(self, x):
+        if not hasattr(self, "hooked"):
+            self.hooked = True
+            self.layer.register_forward_hook(lambda module, inputs, output: 2 * output)
+        return self.layer(x)
+
+    model, batch = Net(run, layer=nn.Linear(3, 1)), (torch.randn(9, 3),)
+    _, norms = flat_sum(model, lambda model, batch: model(*batch), batch, 1.0, physical_batch_size=2)
+    torch.testing.assert_close(norms, 2 * (batch[0].square().sum(1) + 1).sqrt())
+    assert not model.layer._forward_hooks
