@@ -60,6 +60,10 @@ class NamedRun:
         run = self._ledger._change(started).runs[self.name]
         return Start(run.position, len(run.released) - 1)
 
+    def check_release(self, line: Line) -> None:
+        """Raise ``BudgetExceeded`` if :meth:`release` would."""
+        self._paid(self._ledger._current(), line, 0)
+
     def release(self, line: Line) -> None:
         """Record that what ``line`` led to may have been seen. Raises ``BudgetExceeded`` if it may not be."""
 

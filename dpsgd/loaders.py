@@ -31,6 +31,11 @@ def request_of(loader: Any, name: str) -> Request:
     """Raises for a sampler that a Poisson sample would not honour."""
     if not isinstance(loader, DataLoader):
         raise TypeError(f"{name} is a {type(loader).__name__}; it must be one torch.utils.data.DataLoader")
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        raise TypeError(
+            f"{name} is a {type(loader).__name__} with its own __iter__, which private batches would not "
+            "pass through; use a plain DataLoader, and move that work into the data set"
+        )
     rows: Any = loader.dataset
     if isinstance(rows, IterableDataset):
         raise ValueError(f"{name} has an IterableDataset; sampling needs a data set with len() and indexing")
@@ -55,6 +60,15 @@ def request_of(loader: Any, name: str) -> Request:
     batch_size = min(batches.batch_size * replicas, size)
     count = size // batch_size if batches.drop_last else math.ceil(size / batch_size)
     return Request(rows, batch_size, count, replicas)
+
+
+def check_collator(collate_fn: Any) -> None:
+    """transformers' collators take a seed, and then keep a generator of their own."""
+    if (seed := getattr(collate_fn, "seed", None)) is not None:
+        raise ValueError(
+            f"the collator has seed={seed!r}, under which one example shifts the random masks of the others; "
+            "leave it out, and for a repeatable run give seed= with the privacy settings"
+        )
 
 
 def _covers_once(sampler: Any, size: int) -> bool:

@@ -118,6 +118,8 @@ class Forward(TorchFunctionMode):
             raise UnsafeModel(_LOSS_SCALER)
         if not self.problem.dropout and func in _DROPOUT:
             position, name = _DROPOUT[func]
+            if position < 0 and isinstance(args[3], list | tuple):  # A recurrent layer on packed sequences.
+                position += 1
             if position < len(args):
                 args = (*args[:position], 0.0, *args[position:][1:])
             else:

@@ -4,14 +4,13 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
 from dpsgd.datasets import Reader
 from dpsgd.errors import SlowPathWarning
-from dpsgd.loaders import holds_only_tensors
-from dpsgd.nests import Skeleton, mapped
+from dpsgd.loaders import check_collator, holds_only_tensors
+from dpsgd.nests import Skeleton
 
 _FEW_ROWS, _FEW_OF_A_KIND = 32, 3
 
@@ -20,6 +19,7 @@ class Examples:
     """Privacy: each row is collated alone, so no padding or mixing can carry one example into another."""
 
     def __init__(self, rows: Any, collate_fn: Callable[[Any], Any]) -> None:
+        check_collator(collate_fn)
         self._size, self.rows, self._collate_fn = Reader(rows).size, rows, collate_fn
         self._gathered = holds_only_tensors(rows, collate_fn)
         self._kinds: list[Hashable] | None = []  # Of the rows read in this step, until that has been judged.
@@ -47,10 +47,6 @@ class Examples:
         ((skeleton, tensors),) = example.items()
         return skeleton.fill([each[0] for each in tensors])
 
-    def blank(self) -> Any:
-        """A batch of one with the structure of the others, and none of their values."""
-        return mapped(self._collated(0), _blank, "batch", objects=True)
-
     def shares_rows(self, other: Any) -> bool:
         """As far as can be seen without reading them."""
         (ours, our_rows), (theirs, their_rows) = _source(self.rows), _source(other)
@@ -73,12 +69,6 @@ class Examples:
     def _collated(self, row: int) -> Any:
         at_once = getattr(self.rows, "__getitems__", None)
         return self._collate_fn(at_once([row]) if at_once else [self.rows[row]])
-
-
-def _blank(path: str, leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return torch.zeros_like(leaf)
-    return type(leaf)() if type(leaf) in (bool, int, float, str, bytes) else None
 
 
 def _source(rows: Any) -> tuple[Any, set[int] | None]:

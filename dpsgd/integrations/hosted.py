@@ -63,6 +63,7 @@ class Hosted:
         self._trainer: _Trainer | None = None
         self._stored: State | None = None
         self._examples: Examples
+        self._last_step = 0  # Of the plan, as the framework counts.
 
     @property
     def steps_left(self) -> int:
@@ -76,7 +77,8 @@ class Hosted:
                 home = "in a file" if state["ledger_in_a_file"] else "in memory"
                 raise ValueError(f"its ledger was {home}; give the same one")
             for name in ("epsilon", "delta"):
-                _require_same(name, self._terms[name], state["terms"][name])
+                if problem := _change(name, self._terms[name], state["terms"][name]):
+                    raise ValueError(f"{problem}; make it as it was")
             runs.restore(self.ledger, storage.parse(state["ledger"], "of the checkpoint"), None)
         except ValueError as error:
             raise CheckpointError(f"checkpoint {where} cannot be resumed: {error}") from None
@@ -92,30 +94,22 @@ class Hosted:
         batch_size: int,
         max_grad_norm: float,
         steps: int,
+        done: int,
         going_on: bool,
         distributed: bool,
     ) -> None:
-        """Plan ``steps`` more. If ``going_on``, they are the rest of the last plan where they fit in it."""
-        if steps <= 0:
-            return
-        units = self.units or len(examples)
+        """Plan the framework's ``steps`` after those ``done``. If ``going_on``, the last plan may serve."""
+        units, total = self.units or len(examples), steps
         terms = self._terms | dict(
             units=units, batch_size=min(batch_size, units), max_grad_norm=max_grad_norm
         )
-        earlier = self._place() if going_on else None
-        if earlier is not None:
-            try:
-                for name, value in (terms | {"seed": self._seed is not None}).items():
-                    _require_same(name, value, earlier["terms"][name])
-                if steps > (left := earlier["terms"]["steps"] - sum(earlier["line"])):
-                    raise ValueError(f"it has {left} steps left, and {steps} are asked for; ask for no more")
-                steps = earlier["terms"]["steps"]
-            except ValueError as error:
-                if terms["epsilon"] is not None:
-                    raise CheckpointError(
-                        f"the run that epsilon was calibrated for cannot go on: {error}"
-                    ) from None
-                earlier = None  # A new plan, beside the old one on the ledger.
+        earlier, steps = self._place() if going_on else None, total - done
+        if earlier is not None and self._goes_on(earlier, terms, total):
+            steps, total = earlier["terms"]["steps"], earlier["last_step"]
+        else:
+            earlier = None
+        if steps <= 0:
+            return
         self._trainer = _Trainer(
             earlier,
             model,
@@ -129,7 +123,7 @@ class Hosted:
             physical_batch_size=self._physical_batch_size,
             distributed=distributed,
         )
-        self._examples = examples
+        self._examples, self._last_step = examples, total
 
     def step(self) -> None:
         """Leave a noised gradient on each of the optimizer's parameters."""
@@ -149,6 +143,11 @@ class Hosted:
             "ledger_in_a_file": runs.in_a_file(self.ledger),
         }
 
+    def require_release(self) -> None:
+        """Before a checkpoint is written: raise if a copy of this run has used the budget for its steps."""
+        if self._trainer is not None:
+            self._trainer.hosted.require_release()
+
     def release(self) -> None:
         """Note that the steps so far may have been seen. To redo them is then a new charge."""
         if self._trainer is not None:
@@ -164,7 +163,24 @@ class Hosted:
         return self.ledger.statement(units=self._stored["terms"]["units"] if self._stored else None)
 
     def _place(self) -> State | None:
-        return self._stored if self._trainer is None else self._trainer.hosted.place()
+        if self._trainer is None:
+            return self._stored
+        return self._trainer.hosted.place() | {"last_step": self._last_step}
+
+    def _goes_on(self, earlier: State, terms: State, last_step: int) -> bool:
+        """Otherwise the run needs a new plan, beside the old one on the ledger."""
+        changed = {
+            name: problem
+            for name, value in (terms | {"seed": self._seed is not None}).items()
+            if (problem := _change(name, value, earlier["terms"][name]))
+        }
+        if last_step > earlier["last_step"]:
+            changed["steps"] = f"it was planned for {earlier['last_step']} steps, not {last_step}"
+        for name, problem in changed.items():
+            # With another size or batch, the framework would lose its count of the steps left.
+            if terms["epsilon"] is not None or name in ("units", "batch_size"):
+                raise CheckpointError(f"the run cannot go on: {problem}; make it as it was")
+        return not changed
 
 
 class _Progress(Progress):
@@ -185,6 +201,10 @@ class _Progress(Progress):
     def release(self) -> None:
         if self._ranks.leads and self.taken:
             self._run.release(self._line)
+
+    def require_release(self) -> None:
+        if self._ranks.leads and self.taken:
+            self._run.check_release(self._line)
 
     def _require_room(self) -> None:
         self._run.check(self._before)
@@ -225,10 +245,9 @@ class _Handover(Optimizer):
         pass
 
 
-def _require_same(name: str, ours: Any, theirs: Any) -> None:
-    if ours != theirs:
-        change = ("new" if ours else "missing") if isinstance(ours, bool) else f"{ours}, not {theirs}"
-        raise ValueError(f"{name} is {change}; make it as it was")
+def _change(name: str, ours: Any, theirs: Any) -> str | None:
+    change = ("new" if ours else "missing") if isinstance(ours, bool) else f"{ours}, not {theirs}"
+    return None if ours == theirs else f"{name} is {change}"
 
 
 def _checked(state: Any) -> State:
@@ -244,7 +263,7 @@ def _checked(state: Any) -> State:
         for name, kind in kinds.items():
             if not isinstance(state[name], kind):
                 raise TypeError(f"{name} is not a {kind.__name__}")
-        for count in (*state["line"], state["terms"]["steps"], state["terms"]["units"]):
+        for count in (*state["line"], state["last_step"], state["terms"]["steps"], state["terms"]["units"]):
             checks.whole("a count", count, least=0)
         checks.non_negative("noise_multiplier", state["noise_multiplier"])
         for name in (

@@ -21,7 +21,6 @@ from dpsgd.integrations.hosted import Hosted
 from dpsgd.integrations.lightning_checks import check_fit, warn_of_batch_hooks
 from dpsgd.integrations.lightning_muting import Muting
 from dpsgd.loaders import request_of
-from dpsgd.nests import mapped
 
 __all__ = ["PrivacyCallback"]
 
@@ -96,7 +95,7 @@ class PrivacyCallback(Callback):
             self._restored = True
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning has no hook that can replace a batch or a step, so three methods are shadowed."""
+        """Lightning has no hook that can replace a batch or a step, so four methods are shadowed."""
         if stage != "fit":
             return
         check_fit(trainer, pl_module, shared_ledger=runs.in_a_file(self.ledger))
@@ -106,11 +105,13 @@ class PrivacyCallback(Callback):
         trainer.fit_loop._combined_loader = None
         source.dataloader = partial(self._blank_loader, trainer)
         strategy.training_step = _no_loss
+        vars(pl_module)["_call_batch_hook"] = partial(_unless_blank, pl_module)
         strategy.save_checkpoint = partial(self._save_checkpoint, trainer)  # Kept, for those after the fit.
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         vars(trainer.fit_loop._data_source).pop("dataloader", None)
         vars(trainer.strategy).pop("training_step", None)
+        vars(pl_module).pop("_call_batch_hook", None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -132,10 +133,11 @@ class PrivacyCallback(Callback):
                 pl_module,
                 trainer.optimizers[0],
                 self._loader.examples,
-                partial(self._example_loss, trainer),
+                lambda batch: self._muting.checked(partial(self._example_loss, trainer, batch)),
                 batch_size=self._loader.size * self._accumulation,
                 max_grad_norm=self._max_grad_norm,
-                steps=int(steps) - trainer.global_step,
+                steps=int(steps),
+                done=trainer.global_step,
                 going_on=self._restored or trainer.global_step > 0,
                 distributed=trainer.world_size > 1,
             )
@@ -149,7 +151,7 @@ class PrivacyCallback(Callback):
             raise ValueError(
                 "accumulate_grad_batches has changed, but the plan's batch cannot; keep it fixed"
             )
-        if trainer.fit_loop._should_accumulate():
+        if trainer.fit_loop._should_accumulate() or not self._hosted.steps_left:
             return
         if not self._due:
             raise RuntimeError(
@@ -168,10 +170,11 @@ class PrivacyCallback(Callback):
             pl_module.log("epsilon", float(round_up(self.ledger.epsilon())), prog_bar=True, batch_size=1)
         last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if ended and not last and trainer.global_step != trainer.max_steps:
-            trainer.should_stop = True  # Resumed in the middle of an epoch, Lightning can run on too far.
+            trainer.should_stop = True  # A step was charged, and lost in a crash before its update.
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._hosted.release()
+        # A run that stopped early counts in full.
+        trainer.callback_metrics["epsilon"] = torch.tensor(float(round_up(self.statement().epsilon)))
 
     def _blank_loader(self, trainer: Any) -> "_BlankLoader":
         source = trainer.fit_loop._data_source
@@ -185,18 +188,19 @@ class PrivacyCallback(Callback):
         with precision.train_step_context():
             output = module.training_step(batch, *[self._batch_index] * _takes_index(module.training_step))
         loss = output.get("loss", output) if hasattr(output, "keys") else output
-        return torch.zeros((), device=module.device) if loss is None else self._muting.checked(loss)
+        return torch.zeros((), device=module.device) if loss is None else loss
 
     def _save_checkpoint(self, trainer: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """One of weights alone gets the ledger too. Each is released only once it has been written."""
         if self in trainer.callbacks and (state := self.state_dict()):
             checkpoint.setdefault("callbacks", {})[self.state_key] = state
+        self._hosted.require_release()
         type(trainer.strategy).save_checkpoint(trainer.strategy, checkpoint, *args, **kwargs)
         self._hosted.release()
 
     def _warn_of_validation(self, trainer: Any, examples: Examples) -> None:
         loaders = trainer.fit_loop.epoch_loop.val_loop._combined_loader
-        if loaders and any(
+        if loaders is not None and any(
             examples.shares_rows(getattr(each, "dataset", None)) for each in loaders.flattened
         ):
             warnings.warn(
@@ -204,6 +208,10 @@ class PrivacyCallback(Callback):
                 "without noise, which epsilon does not cover; validate on other data",
                 stacklevel=1,
             )
+
+
+class _Blank(Tensor):
+    """What Lightning has in place of a batch: a zero for each example that is expected."""
 
 
 class _BlankLoader:
@@ -231,14 +239,16 @@ class _BlankLoader:
         return self._batches
 
     def __iter__(self) -> Iterator[Any]:
-        blank = self.examples.blank()
-        for _ in range(self._batches):
-            yield mapped(blank, lambda _, leaf: leaf, "batch", objects=True)  # A hook may change its own.
+        return (torch.zeros(self.size, dtype=torch.int64).as_subclass(_Blank) for _ in range(self._batches))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name.endswith("state_dict"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+
+def _unless_blank(module: Any, hook: str, batch: Any, *args: Any) -> Any:
+    return batch if isinstance(batch, _Blank) else type(module)._call_batch_hook(module, hook, batch, *args)
 
 
 def _no_loss(*args: Any, **kwargs: Any) -> Tensor:

@@ -9,6 +9,7 @@ _CALLBACKS = {
     "BatchSizeFinder": "would change the plan; leave it out, since a step splits its batch to fit in memory",
     "LearningRateFinder": "reads the training loss, which is private; run it on public data",
     "GradientAccumulationScheduler": "would change the plan's batch; give a fixed accumulate_grad_batches",
+    "ThroughputMonitor": "measures the batches, which are private; leave it out",
     "SpikeDetection": "reads the training loss, which is private; leave it out",
 }
 

@@ -1,17 +1,16 @@
 """Keeping what ``training_step`` sees out of Lightning's logs and metrics."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C._functorch import is_batchedtensor
 from torchmetrics import Metric, MetricCollection
 
-from dpsgd.clipping.graph import nodes
-from dpsgd.clipping.snapshot import unwrap
 from dpsgd.errors import UnsafeModel
 
 _ABSENT = object()
@@ -23,8 +22,7 @@ class Muting:
     def __init__(self) -> None:
         self._dropped: set[str] = set()
         self._warned: set[str] = set()
-        # What every metric gives. It has a gradient so that a loss that uses it can be told.
-        self._unknown = torch.full((), torch.nan, device="cpu", requires_grad=True)
+        self._value = torch.nan  # What every metric gives.
         self._given = False
 
     @contextmanager
@@ -47,16 +45,20 @@ class Muting:
                 stacklevel=1,
             )
 
-    def checked(self, loss: Any) -> Any:
-        given, self._given = self._given, False
-        if given and isinstance(loss, Tensor):
-            with torch._C.DisableTorchFunction():
-                leaves = [getattr(node, "variable", None) for node in nodes(unwrap(loss).grad_fn)]
-            if any(each is self._unknown for each in (loss, *leaves)):
-                raise UnsafeModel(
-                    "the loss uses a torchmetrics Metric, which stores the data that it sees. Use its form "
-                    "in torchmetrics.functional."
-                )
+    def checked(self, compute: Callable[[], Any]) -> Any:
+        """The loss, unless a metric's NaN has reached it. The engine tries each model outside vmap too."""
+        self._given = False
+        loss = compute()
+        if self._given and isinstance(loss, Tensor) and not is_batchedtensor(loss) and loss.isnan().any():
+            try:
+                self._value = 0.5
+                if not compute().isnan().any():
+                    raise UnsafeModel(
+                        "the loss uses a torchmetrics Metric, which stores the data that it sees. Use its "
+                        "form in torchmetrics.functional."
+                    )
+            finally:
+                self._value = torch.nan
         return loss
 
     def _stand_ins(self, path: str, module: nn.Module) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class Muting:
     def _metric(self, path: str, *args: Any, **kwargs: Any) -> Tensor:
         self._dropped.add(f"metric {path}")
         self._given = True
-        return self._unknown
+        return torch.tensor(self._value, device="cpu")
 
     def _log(self, name: str, *args: Any, **kwargs: Any) -> None:
         self._dropped.add(repr(name))

@@ -22,7 +22,8 @@ from dpsgd.datasets import Reader
 from dpsgd.errors import CheckpointError, reason
 from dpsgd.integrations.examples import Examples
 from dpsgd.integrations.hosted import Hosted
-from dpsgd.integrations.transformers_checks import check_arguments, check_collator, check_overrides
+from dpsgd.integrations.transformers_checks import check_arguments, check_overrides
+from dpsgd.loaders import check_collator
 
 __all__ = ["Trainer"]
 
@@ -38,9 +39,9 @@ class Trainer(transformers.Trainer):
     ``compute_loss`` is given one example, collated alone, with that example's own count of tokens.
 
     Privacy:
-        The weights, the checkpoints and the logs of training are together covered by :meth:`statement`, under
-        adding or removing one row of ``train_dataset``. ``eval_dataset`` is not protected. ``args.seed`` has
-        no part in the samples, the noise or the dropout.
+        The weights and the logs of the steps behind them are together covered by :meth:`statement`, under
+        adding or removing one row of ``train_dataset``. Steps that a resume drops, and ``eval_dataset``, are
+        not. ``args.seed`` has no part in the samples, the noise or the dropout.
     """
 
     def __init__(
@@ -124,7 +125,12 @@ class Trainer(transformers.Trainer):
         for name in _UNKNOWN:
             logs.pop(name, None)
         if self.ledger.charges:
-            logs["epsilon"] = float(round_up(self.ledger.epsilon()))
+            # The summary and the evaluations reach the model card, where a run must count in full.
+            running = "learning_rate" in logs
+            spent = self.ledger.epsilon() if running else self.ledger.planned_epsilon()
+            logs["epsilon" if running or "train_runtime" in logs else "planned_epsilon"] = float(
+                round_up(spent)
+            )
         super().log(logs, *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -148,6 +154,7 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Released only once it is whole, so that a crash here leaves nothing to redo behind a release."""
+        self._hosted.require_release()
         self._in_checkpoint = True
         try:
             super()._save_checkpoint(*args, **kwargs)
@@ -208,15 +215,14 @@ class Trainer(transformers.Trainer):
                 * args.gradient_accumulation_steps
                 * args.world_size,
                 max_grad_norm=args.max_grad_norm,
-                steps=self.state.max_steps - self.state.global_step,
+                steps=self.state.max_steps,
+                done=self.state.global_step,
                 going_on=self._resumed,
                 distributed=args.world_size > 1,
             )
 
     def _step(self) -> None:
-        if (
-            self.state.global_step < self.state.max_steps
-        ):  # Resumed at its end, the stock loop takes one more.
+        if self._hosted.steps_left:  # Resumed at its end, the stock loop takes one more.
             with self._training():
                 self._hosted.step()
 

@@ -65,11 +65,3 @@ def check_overrides(trainer: Any, private: type) -> None:
             if name in vars(holder) and holder not in (private, transformers.Trainer):
                 owner = getattr(holder, "__name__", "the trainer")
                 raise TypeError(f"{owner} has its own {name}, which a private step replaces; {remedy}")
-
-
-def check_collator(collator: Any) -> None:
-    if getattr(collator, "seed", None) is not None:
-        raise ValueError(
-            f"data_collator has seed={collator.seed!r}, under which one example shifts the random masks of "
-            "the others; leave it out, and for a repeatable run give the trainer seed="
-        )

@@ -72,7 +72,8 @@ class ExampleAxes:
         except ValueError:  # TorchScript's.
             parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
         self.names = [each.name for each in parameters if each.kind in _POSITIONAL]
-        self._axis, self._clear = 0 if batch_first else 1, set[str]()
+        self._axis = 0 if batch_first else 1
+        self._clear, self._shared = set[str](), set[str]()  # Paths that an earlier call left in no doubt.
         if not isinstance(declared := {} if example_axes is None else example_axes, Mapping):
             raise TypeError(f"example_axes is {declared!r}; it must be a dict such as {{'mask': None}}")
         known = [each.name for each in parameters]
@@ -101,6 +102,10 @@ class ExampleAxes:
             shape, declared = leaf.tensor.shape, leaf.name in self._declared
             if shape[axis] == 1 != size and not declared:
                 axes[i] = None
+                if size not in shape[1:] or len(shape) < 3 or not size:
+                    self._shared |= {leaf.path} if size else set()
+                elif leaf.path not in self._shared:  # Such as a recurrent layer's (1, B, H) state.
+                    raise _ambiguous(leaf.name, f"{leaf.path} has shape {tuple(shape)}, with {size} examples")
             elif shape[axis] != size:
                 raise _ambiguous(leaf.name, f"{leaf.path} has shape {tuple(shape)}, with {size} examples")
             elif size < 2 or shape.count(size) == 1 or (part and (shape, leaf.tensor.dtype) in part.shapes):
@@ -123,6 +128,11 @@ class ExampleAxes:
         for name, skeleton in arguments.skeletons.items():
             if name in self._declared and self._declared[name] is None:
                 continue
+            if name == "num_items_in_batch" and (skeleton.paths or any(skeleton.others.values())):
+                raise ValueError(
+                    "num_items_in_batch was given, which makes each example's loss depend on the others; "
+                    "leave it out"
+                )
             for path, value in skeleton.others.items():
                 listed = path[-2:-1].isdigit() and path.endswith("]") and not skeleton.paths
                 if not isinstance(value, PLAIN) or (listed and value is not None):

@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from accountants import durable
 from dpsgd.errors import CheckpointError, reason
+from dpsgd.nests import mapped
 
 MODULE, ACCOUNTANT = "module_state_dict", "privacy_accountant_state_dict"
 
 
 def write(content: dict[str, Any], path: Any, options: Mapping[str, Any]) -> None:
+    # NumPy's numbers could be read back only by unpickling.
+    content = mapped(content, lambda _, leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, "")
     if not isinstance(path, str | os.PathLike):
         return torch.save(content, path, **options)
     try:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
 from accountants import checks
 from dpsgd.datasets import Reader
-from dpsgd.loaders import Request, request_of
+from dpsgd.loaders import Request, check_collator, request_of
 from dpsgd.opacus.draws import Chance, Draw, Part, Streams, Yielded
 from dpsgd.opacus.fetching import Fetcher
 from dpsgd.opacus.utils.uniform_sampler import UniformWithReplacementSampler
@@ -56,6 +56,7 @@ class DPDataLoader(DataLoader[Any]):
             raise ValueError("generator was given, but samples must be secret; use PrivacyEngine(seed=...)")
         for name in kwargs.keys() - set(_WORKERS):
             raise TypeError(f"{name} was given, but DPDataLoader draws its own batches; leave it out")
+        check_collator(collate_fn)
         sampler = UniformWithReplacementSampler(num_samples=Reader(dataset).size, sample_rate=sample_rate)
         super().__init__(dataset, batch_sampler=sampler, collate_fn=collate_fn or default_collate, **kwargs)
         self._rows, self._sample_rate, self._batches = dataset, sampler.sample_rate, sampler.steps
@@ -150,6 +151,7 @@ class DPDataLoader(DataLoader[Any]):
                 )
             self.yielded.note(waiting.popleft(), batch)
             yield batch
+        self.yielded.waiting = False
 
     def _keys(self, waiting: deque[Part]) -> Iterator[tuple[NDArray[np.intp], int]]:
         """Workers take these ahead of time, so each one's part waits until its batch is given out."""

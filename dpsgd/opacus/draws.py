@@ -69,20 +69,24 @@ class Yielded:
 
     def __init__(self) -> None:
         self.latest: Part | None = None
+        self.waiting = False  # Whether the loop is at the latest, and has not yet called step().
         self._holders: WeakKeyDictionary[torch.UntypedStorage, Part] = WeakKeyDictionary()
 
     def note(self, part: Part, batch: Any) -> None:
-        self.latest = part
+        self.latest, self.waiting = part, True
         if isinstance(batch, Tensor) and (storage := storage_of(batch)) is not None:
             self._holders[storage] = part
             part.shapes.add((batch.shape, batch.dtype))
         for child in (children(batch, objects=True) or {}).values():
             self.note(part, child)
 
+    def parts_holding(self, tensors: Iterable[Tensor]) -> set[Part]:
+        storages = (storage for storage in map(storage_of, tensors) if storage is not None)
+        return {self._holders[storage] for storage in storages if storage in self._holders}
+
     def source(self, tensors: Iterable[Tensor]) -> Part | None:
         """The part whose memory these share, or for copies the latest."""
-        storages = (storage for storage in map(storage_of, tensors) if storage is not None)
-        found = {self._holders[storage] for storage in storages if storage in self._holders}
+        found = self.parts_holding(tensors)
         if len(found) > 1:
             raise ValueError(
                 "the model was given tensors from two of the loader's batches, so a row would reach several "

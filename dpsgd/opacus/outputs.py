@@ -45,26 +45,59 @@ class Layout(NamedTuple):
         return stacked.mean(0) if stacked.is_floating_point() else stacked[0]
 
 
-def layout_of(path: str, one: Tensor, two: Tensor, axis: int, reduction: str) -> Layout:
-    """From an output for one example, and for a batch that holds it twice.
+class Candidates:
+    """The layouts that one output could have, which trials on pairs of examples narrow down.
 
-    ``axis`` and ``reduction`` are what the user declared, and decide where the values cannot.
+    ``one`` and ``two`` are the output for one example and for two. ``axis`` and ``reduction`` are what the
+    user declared.
+
+    Privacy:
+        Under a wrong layout the loss would pair one example's outputs with another's labels, so where two
+        orders remain, neither is guessed.
     """
-    stacked = torch.stack([one, one])
-    fitting = [
-        each for each in _layouts(one.dim(), axis, reduction) if each.joined(stacked).shape == two.shape
-    ]
-    if not fitting:
+
+    def __init__(self, path: str, one: Tensor, two: Tensor, axis: int, reduction: str) -> None:
+        self._path, self._errors = path, dict[Layout, float]()
+        places, orders = torch.arange(2 * one.numel(), device="cpu").view(2, *one.shape), list[Tensor]()
+        for each in _layouts(one.dim(), axis, reduction if one.is_floating_point() else "sum"):
+            if (order := each.joined(places)).shape == two.shape and (
+                each.reduction or not any(map(order.equal, orders))
+            ):
+                self._errors[each] = 0.0
+                orders.append(order)
+        if not self._errors:
+            raise ValueError(
+                f"the model's {path} has shape {tuple(one.shape)} for one example and {tuple(two.shape)} for "
+                "two, so it mixes examples, which cannot then be clipped apart; return a result for each one"
+            )
+
+    @property
+    def settled(self) -> bool:
+        return len(self._errors) == 1
+
+    def narrow(self, first: Tensor, second: Tensor, both: Tensor) -> None:
+        if self.settled or first.shape != second.shape:
+            return
+        stacked, expected = torch.stack([first, second]), both.double().nan_to_num(0, 0, 0)
+        errors = {
+            each: float((each.joined(stacked).double().nan_to_num(0, 0, 0) - expected).norm())
+            for each in self._errors
+        }
+        close = 0.02 * float((expected - expected.mean() * (expected.numel() > 1)).norm())
+        kept = [each for each, error in errors.items() if error <= close] or errors
+        self._errors = {each: self._errors[each] + errors[each] for each in kept}
+
+    def best(self, examples: int) -> Layout:
+        likeliest = next(iter(self._errors))
+        if self.settled or likeliest.reduction or examples < 2:
+            return likeliest
+        first, second, *_ = sorted(self._errors, key=self._errors.__getitem__)
+        if self._errors[first] < self._errors[second] / 2:  # The output is partly random.
+            return first
         raise ValueError(
-            f"the model's {path} has shape {tuple(one.shape)} for one example and {tuple(two.shape)} for "
-            "two, so it mixes examples, which cannot then be clipped apart; return a result for each one"
+            f"the model's {self._path} has the examples merged with another axis, in an order that cannot be "
+            "told; return it with the example axis by itself, and flatten it in the loop"
         )
-    expected = two.double().nan_to_num(0, 0, 0)
-    errors = [
-        float((each.joined(stacked).double().nan_to_num(0, 0, 0) - expected).norm()) for each in fitting
-    ]
-    close = 0.02 * float((expected - expected.mean() * (expected.numel() > 1)).norm())
-    return next((each for each, error in zip(fitting, errors, strict=True) if error <= close), fitting[0])
 
 
 def _layouts(rank: int, axis: int, reduction: str) -> Iterator[Layout]:

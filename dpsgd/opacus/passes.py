@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,13 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from dpsgd.clipping.deferred import Deferred
+from dpsgd.clipping.forward import Forward, Problem
+from dpsgd.clipping.guard import Guard
+from dpsgd.global_rngs import secret_torch_rngs
 from dpsgd.nests import Skeleton
 from dpsgd.opacus.arguments import Arguments, ExampleAxes, Split
 from dpsgd.opacus.draws import Part
 from dpsgd.opacus.optimizers import DPOptimizer
-from dpsgd.opacus.outputs import Layout, layout_of, taken_apart
+from dpsgd.opacus.outputs import Candidates, Layout, taken_apart
 
 _Backward = Callable[[Sequence[Tensor | None]], None]
+_TRIALS = 6  # The most examples on which to try an output's layouts.
 
 
 class _Bridge(torch.autograd.Function):
@@ -54,31 +59,50 @@ class Passes:
         self._axes, self._axis = ExampleAxes(model, batch_first, example_axes), 0 if batch_first else 1
         self._layouts: dict[Hashable, list[Layout]] = {}
         self._weights: dict[str, float] = {}
-        self._inside = False
+        self._inside, self.enabled = False, True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._inside or not torch.is_grad_enabled():
+        if self._inside:
             return self._function(*args, **kwargs)
         optimizer, arguments = self.optimizer, Arguments(args, kwargs, self._axes.names)
-        optimizer.bypass = self._reason_to_bypass(arguments)
-        if optimizer.bypass:
-            return self._function(*args, **kwargs)
-        part = optimizer.loader.yielded.source(leaf.tensor for leaf in arguments.leaves)
-        split, self._inside = self._axes.split(arguments, part), True
+        tensors, yielded = [leaf.tensor for leaf in arguments.leaves], optimizer.loader.yielded
+        self._inside, optimizer.examples = True, None
         try:
-            return self._forward(split, part)
+            if torch.is_grad_enabled():
+                optimizer.bypass = self._reason_to_bypass(arguments)
+                if not optimizer.bypass:
+                    part = yielded.source(tensors)
+                    return self._forward(self._axes.split(arguments, part), part)
+            if self._model.training or yielded.parts_holding(tensors):
+                return self._guarded(partial(self._function, *args, **kwargs))
+            return self._function(*args, **kwargs)
         finally:
             self._inside = False
 
+    def _guarded(self, call: Callable[..., Any]) -> Any:
+        """An ordinary call that may be on private rows. It must store none, and its dropout is secret."""
+        loader, guard = self.optimizer.loader, Guard(self._model, call, {})
+        rng = loader.streams.fresh(loader.ranks.rank)
+        try:
+            with (
+                secret_torch_rngs(rng, list({each.device for each in self._model.parameters()})),
+                Forward(Problem(self._model, call, {}, guard, rng.secret(64), set())).watching(),
+            ):
+                return call()
+        finally:
+            guard.finish()
+
     def _reason_to_bypass(self, arguments: Arguments) -> str | None:
         """Such a call leaves ordinary gradients, on which the optimizer refuses to step."""
+        if not self.enabled:
+            return "The model's hooks are disabled; call model.enable_hooks()"
         for leaf in arguments.leaves:
             if leaf.tensor.requires_grad:
                 return (
                     f"The model's argument {leaf.path} requires a gradient, which would not be clipped; "
                     "detach it, or move what makes it into the model"
                 )
-        if not (self._model.training or self.optimizer.waiting):
+        if not (self._model.training or self.optimizer.loader.yielded.waiting):
             return "The model is in evaluation mode, with no new batch; call model.train()"
         return None
 
@@ -94,7 +118,7 @@ class Passes:
         )
         if split.size:
             skeleton, outputs, live = deferred.forward(batch)
-            example = tuple(tensor[:1] for tensor in batch.tensors)
+            example = batch.tensors
         else:  # Few models take an empty batch, so shapes come from a made-up example.
             example = tuple(t.new_ones(1, *(max(n, 1) for n in t.shape[1:])) for t in batch.tensors)
             skeleton, found = deferred.plainly(tuple(t.clone() for t in example))
@@ -112,7 +136,12 @@ class Passes:
                             self._check_shared(path, grad[0] * scale)
                     deferred.backward(grads, scale, total)
 
+        if self.optimizer.loss_reduction == "mean":
+            # In 16 bits, the rounding of each gradient over the batch's size would depend on that size.
+            for i in places:
+                outputs[i] = outputs[i].float() if outputs[i].itemsize < 4 else outputs[i]
         if places:
+            self.optimizer.examples = split.size
             anchor = torch.zeros((), requires_grad=True)
             bridged = _Bridge.apply(anchor, [outputs[i] for i in places], backward)  # type: ignore[no-untyped-call]
             for i, output in zip(places, bridged, strict=True):
@@ -120,21 +149,34 @@ class Passes:
         return skeleton.fill([layout.joined(y) for layout, y in zip(layouts, outputs, strict=True)])
 
     def _layouts_of(
-        self, skeleton: Skeleton, outputs: list[Tensor], deferred: Deferred, example: tuple[Tensor, ...]
+        self, skeleton: Skeleton, outputs: list[Tensor], deferred: Deferred, examples: tuple[Tensor, ...]
     ) -> list[Layout]:
         key = *skeleton.paths, *(tuple(n == 1 for n in y.shape[1:]) for y in outputs)
         if key in self._layouts:
             return self._layouts[key]
-        (paths, ones), (_, twos) = (
-            deferred.plainly(tuple(torch.cat([t] * n) for t in example)) for n in (1, 2)
-        )
-        if not len(outputs) == len(ones) == len(twos):
-            raise ValueError(
-                "the model returns other outputs with dropout off or for two examples; return one kind"
-            )
-        find = partial(layout_of, axis=self._axis, reduction=self.optimizer.loss_reduction)
-        layouts = list(map(find, paths.paths, ones, twos))
-        if not outputs or len(outputs[0]):  # A made-up example's values say little.
+
+        def output_of(*rows: int) -> list[Tensor]:
+            found = deferred.plainly(tuple(t[list(rows)] for t in examples))[1]
+            if len(found) != len(outputs):
+                raise ValueError(
+                    "the model returns other outputs with dropout off or for two examples; return one kind"
+                )
+            return found
+
+        def narrow(*trial: list[Tensor]) -> None:
+            for each, *tensors in zip(candidates, *trial, strict=True):
+                each.narrow(*tensors)
+
+        ones, twos, count = output_of(0), output_of(0, 0), len(examples[0])
+        made = partial(Candidates, axis=self._axis, reduction=self.optimizer.loss_reduction)
+        candidates = list(map(made, skeleton.paths, ones, twos))
+        narrow(ones, ones, twos)
+        for row in range(1, min(count, _TRIALS)):
+            if not all(each.settled for each in candidates):
+                with _without_zeros(self._model):
+                    narrow(output_of(0), output_of(row), output_of(0, row))
+        layouts = [each.best(len(outputs[i])) for i, each in enumerate(candidates)]
+        if count >= _TRIALS or all(each.settled for each in candidates):
             self._layouts[key] = layouts
         return layouts
 
@@ -154,3 +196,16 @@ class Passes:
                 "a constant or a fixed schedule, and see that loss_reduction is how the model reduces it",
                 stacklevel=1,
             )
+
+
+@contextmanager
+def _without_zeros(model: nn.Module) -> Iterator[None]:
+    """Behind a layer that starts at zero, all the outputs would look alike."""
+    blank = [(each, each.data) for each in model.parameters() if each.is_floating_point() and not each.any()]
+    try:
+        for parameter, zeros in blank:
+            parameter.data = torch.arange(1, zeros.numel() + 1).sin().view(zeros.shape).to(zeros)
+        yield
+    finally:
+        for parameter, zeros in blank:
+            parameter.data = zeros

@@ -16,7 +16,7 @@ from dpsgd.clipping.guard import check_module
 from dpsgd.clipping.sums import check_clipping
 from dpsgd.learner import Learner
 from dpsgd.opacus import checkpoints
-from dpsgd.opacus.accountants import create_accountant
+from dpsgd.opacus.accountants import IAccountant, create_accountant
 from dpsgd.opacus.accountants.utils import get_noise_multiplier
 from dpsgd.opacus.data_loader import DPDataLoader
 from dpsgd.opacus.distributed import inner_module, require_one_run
@@ -65,10 +65,26 @@ class PrivacyEngine:
     ) -> None:
         if seed is not None and secure_mode:
             raise ValueError("seed was given with secure_mode=True, which forbids one; leave either out")
-        self.accountant, self.secure_mode = create_accountant(accountant), secure_mode
         self.dataset: Any = None
+        self.accountant, self.secure_mode = create_accountant(accountant), secure_mode
         seed = None if seed is None else checks.whole("seed", seed, least=0)
-        self._streams = Streams(seed, lambda: self.accountant.charges)
+        # The history too, since a script may resume by assigning it.
+        self._streams = Streams(
+            seed, lambda: self.accountant.charges + sum(int(n) for *_, n in self.accountant.history)
+        )
+
+    @property
+    def accountant(self) -> IAccountant:
+        return self._accountant
+
+    @accountant.setter
+    def accountant(self, accountant: IAccountant) -> None:
+        if self.dataset is not None and accountant is not self._accountant:
+            raise ValueError(
+                "accountant was assigned after make_private, and would not be charged; use "
+                "engine.accountant.load_state_dict(other.state_dict())"
+            )
+        self._accountant = accountant
 
     def make_private(
         self,

@@ -29,6 +29,15 @@ class GradSampleModule(nn.Module):
             self.passes.optimizer.zero_grad()
         super().zero_grad(set_to_none=True)
 
+    def disable_hooks(self) -> None:
+        """Calls are ordinary ones until :meth:`enable_hooks`. No step is taken on their gradients."""
+        if self.passes is not None:
+            self.passes.enabled = False
+
+    def enable_hooks(self) -> None:
+        if self.passes is not None:
+            self.passes.enabled = True
+
     def to_standard_module(self) -> nn.Module:
         self.passes = None
         return self._module

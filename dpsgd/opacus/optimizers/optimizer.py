@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from dpsgd.opacus.accountants import IAccountant
 from dpsgd.opacus.accumulation import Accumulation
 from dpsgd.opacus.data_loader import DPDataLoader
 from dpsgd.opacus.draws import Draw, Part
+
+_STEPPING: WeakSet[Optimizer] = WeakSet()  # Wrapped optimizers that hold a noised gradient.
 
 
 class DPOptimizer(Optimizer):
@@ -63,12 +65,13 @@ class DPOptimizer(Optimizer):
         self.after_charge: Callable[[], None] | None = None
         self.step_hook: Callable[[DPOptimizer], None] | None = None
         self.bypass: str | None = None  # Why the module's latest call was an ordinary one.
+        self.examples: int | None = None  # In that call, if it was not.
         self._sum: Accumulation | None = None
         self._skips: deque[bool] = deque()
         self._stepped: Draw | None = None
         self._released: list[ref[Tensor]] = []
-        self._learner.drop_gradients()
-        optimizer.register_step_pre_hook(_refusing(ref(self)))
+        module.zero_grad()
+        optimizer.register_step_pre_hook(_refuse_a_bare_step)
 
     @property
     def params(self) -> list[Tensor]:
@@ -121,7 +124,7 @@ class DPOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._require_no_other_gradient()
-        pending = self._pending()
+        pending, self.loader.yielded.waiting = self._pending(), False
         part, pending.newest = pending.newest or self.loader.yielded.latest, None
         if (self._skips and self._skips.popleft()) or (part is not None and not part.last):
             return loss
@@ -146,16 +149,14 @@ class DPOptimizer(Optimizer):
             self.after_charge()
         if self.step_hook is not None:
             self.step_hook(self)
-        self.original_optimizer.step()
+        _STEPPING.add(self.original_optimizer)
+        try:
+            self.original_optimizer.step()
+        finally:
+            _STEPPING.discard(self.original_optimizer)
         return loss
 
     # What the module's passes use.
-
-    @property
-    def waiting(self) -> bool:
-        """Whether the latest batch has had no step yet."""
-        latest = self.loader.yielded.latest
-        return latest is not None and latest.draw.noise_multiplier == math.inf
 
     def begin(self) -> tuple[dict[str, Tensor], ClippedSum]:
         """Before a forward pass: what is trained, and the sum that its examples are likely to join."""
@@ -199,13 +200,16 @@ class DPOptimizer(Optimizer):
                 "step() was called by a GradScaler, whose scaled gradient would be clipped in place of the "
                 "true one; drop the scaler, and use torch.autocast with torch.bfloat16, which needs none"
             )
-        for name, parameter in self._learner.held().items():
+        # The module's other parameters too, which a second optimizer could be training.
+        for name, parameter in (dict(self._learner.model.named_parameters()) | self._learner.held()).items():
             if parameter.grad is not None and parameter.grad.any() and not self._is_released(parameter.grad):
                 self._sum = None
                 self._learner.drop_gradients()
+                self._learner.model.zero_grad()
                 remedy = self.bypass or (
-                    "Use it only inside a call of the module that make_private returned, and for a penalty "
-                    "on the weights use the optimizer's weight_decay, or return the penalty from forward()"
+                    "Use it only inside a call of the module that make_private returned, or pass "
+                    "wrap_model=False to keep your own. For a penalty on the weights use the optimizer's "
+                    "weight_decay, or return the penalty from forward()"
                 )
                 raise RuntimeError(
                     f"{name} has a gradient that was not clipped, so no step was taken. {remedy}"
@@ -260,13 +264,10 @@ def _shares(bounds: Any, clipping: str, trained: dict[str, Tensor]) -> dict[str,
     return dict(zip(trained, map(check_max_grad_norm, bounds), strict=True))
 
 
-def _refusing(private: "ref[DPOptimizer]") -> Callable[..., None]:
-    """The wrapped optimizer would find no gradient, and the run would silently learn nothing."""
-
-    def hook(*_: Any) -> None:
-        if (owner := private()) is not None and owner._sum is not None and owner._sum.newest is not None:
-            raise RuntimeError(
-                "step() was called on the optimizer that was given to make_private; use the one it returned"
-            )
-
-    return hook
+def _refuse_a_bare_step(optimizer: Optimizer, *_: Any) -> None:
+    """It would learn nothing, or with the bare module learn with no privacy."""
+    if optimizer not in _STEPPING:
+        raise RuntimeError(
+            "step() was called on the optimizer that was given to make_private; use the one it returned, or "
+            "for training with no privacy make a new one"
+        )

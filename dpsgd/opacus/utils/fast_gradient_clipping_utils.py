@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 
 class DPLossFastGradientClipping:
-    """``criterion`` for each example by itself, reduced over the batch to an ordinary tensor.
+    """``criterion`` with no reduction, and then reduced over the batch to an ordinary tensor.
 
     Privacy:
         Class weights and ignored tokens are never counted over the batch, where they would couple examples.
+        A criterion of the user's own must keep the examples apart itself.
     """
 
     def __init__(self, module: Any, optimizer: Any, criterion: Any, loss_reduction: str = "mean") -> None:
@@ -32,11 +33,16 @@ class DPLossFastGradientClipping:
             )
         if self.loss_reduction == "sum" or not losses.numel():
             return losses.sum()
+        examples, expected = len(losses) if shape is None else shape[0], self.optimizer.examples
+        if losses.requires_grad and expected not in (None, examples):
+            raise ValueError(
+                f"criterion gave {examples} losses for {expected} examples, so their mean would depend on "
+                "the batch; for flattened logits pass it shape=logits.shape, with the examples first"
+            )
         ignored = getattr(self.criterion, "ignore_index", None)
         target = kwargs.get("target", args[1] if len(args) > 1 else None)
         if ignored is None or target is None or target.shape != losses.shape:
             return losses.mean()
-        examples = len(losses) if shape is None else shape[0]
         counts = (target.long() != ignored).reshape(examples, -1).sum(1).clamp(min=1)
         return (losses.reshape(examples, -1).sum(1) / counts).mean()
 

@@ -26,7 +26,7 @@ EXACT = dict(noise_multiplier=0.0, delta=1e-5)
 BUDGET = dict(epsilon=3.0, delta=1e-5)
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(many workers|logging interval|LeafSpec|blank batch|exists and is not empty|before the epoch ended)"
+    "ignore:.*(many workers|logging interval|LeafSpec|blank batch|is not empty|epoch ended)"
 )
 
 
@@ -169,7 +169,7 @@ class Logging(Plain):
 def test_the_logs_have_epsilon_and_validation_but_nothing_private(tmp_path):
     logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
     with pytest.warns(UserWarning, match="'train_loss'.* will not be recorded"):
-        private, _ = fit(model := Logging(), logger=logger, log_every_n_steps=1)
+        private, _ = fit(model := Logging(), logger=logger, log_every_n_steps=1, num_sanity_val_steps=0)
     with open(f"{logger.log_dir}/metrics.csv") as file:
         lines = list(csv.DictReader(file))
     assert set(lines[0]) == {"epoch", "step", "epsilon", "val_loss"}
@@ -190,7 +190,7 @@ def test_a_step_that_stores_data_is_refused_at_no_cost():
 
     class Scored(Plain):
         def training_step(self, batch, batch_idx):
-            return self.error(self.net(batch[0]), batch[0][:, :3]) + self.net(batch[0]).sum()
+            return self.error(self.net(batch[0]), batch[0][:, :3]).detach() * self.net(batch[0]).sum()
 
     keeping, scored, private = Keeping(), Scored(), PrivacyCallback(max_grad_norm=1.0, **BUDGET)
     keeping.outputs, scored.error = [], torchmetrics.MeanSquaredError()
@@ -206,14 +206,14 @@ def test_other_hooks_see_a_blank_batch_and_the_noised_gradient():
 
     class Watching(lightning.Callback):
         def on_train_batch_end(self, trainer, module, outputs, batch, index):
-            seen.append((float(outputs["loss"]), *(float(each.abs().sum()) for each in batch)))
+            seen.append((float(outputs["loss"]), batch.tolist()))
 
         def on_before_optimizer_step(self, trainer, module, optimizer):
             assert float(module.weight.grad.std()) == pytest.approx(1.2 / 8, rel=0.03)
 
     with pytest.warns(UserWarning, match="Watching.on_train_batch_end is given a blank batch"):
         fit(Idle(), dict(noise_multiplier=1.0, delta=1e-5), callbacks=[Watching()])
-    assert seen == [(0, 0, 0)] * 6
+    assert seen == [(0, [0] * 8)] * 6
 
 
 class Crash(lightning.Callback):
@@ -271,7 +271,7 @@ def test_more_epochs_are_a_new_charge_unless_epsilon_was_fixed(tmp_path):
     first, trainer = fit(Plain())
     trainer.save_checkpoint(tmp_path / "budget.ckpt")
     assert fit(Plain(), resume=tmp_path / "budget.ckpt")[0].statement() == first.statement()
-    with pytest.raises(dpsgd.CheckpointError, match="0 steps left, and 3 are asked for"):
+    with pytest.raises(dpsgd.CheckpointError, match="planned for 6 steps, not 9"):
         fit(Plain(), resume=tmp_path / "budget.ckpt", max_epochs=3)
 
 
@@ -295,6 +295,8 @@ def test_a_checkpoint_without_a_ledger_is_refused(tmp_path):
     [
         (dict(overfit_batches=1), "overfit_batches is 1"),
         (dict(reload_dataloaders_every_n_epochs=1), "reload_dataloaders_every_n_epochs is 1"),
+        (dict(data=type("Own", (DataLoader,), {"__iter__": lambda self: iter(())})(rows())), "own __iter__"),
+        (dict(data=DataLoader(rows(), collate_fn=type("Masks", (), {"seed": 7})())), "collator has seed=7"),
         (dict(max_epochs=-1), "max_epochs or max_steps"),
         (dict(callbacks=[stock.LearningRateFinder()]), "LearningRateFinder"),
         (dict(callbacks=[stock.GradientAccumulationScheduler({1: 2})]), "fixed accumulate_grad_batches"),
@@ -336,3 +338,31 @@ def test_two_ranks_resume_and_have_the_weights_and_the_noise_of_one(tmp_path):
     torch.testing.assert_close(torch.from_numpy(exact), reference(), rtol=0, atol=1e-5)
     assert (noise == other).all()
     assert noise.std() == pytest.approx(1.5 * 1.2 * 2 / 12, rel=0.03)
+
+
+def test_a_step_that_was_charged_and_never_applied_is_not_taken_again(tmp_path):
+    class Late(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, *args):
+            if trainer.global_step == 1:
+                raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(
+            Plain(),
+            callbacks=[Late(), stock.OnExceptionCheckpoint(tmp_path)],
+            enable_checkpointing=True,
+            default_root_dir=tmp_path,
+        )
+    private, trainer = fit(Plain(), resume=tmp_path / "on_exception.ckpt")
+    assert (trainer.global_step, len(private.ledger.charges)) == (5, 1)
+    assert 2.97 <= private.ledger.epsilon() <= 3.0
+
+
+def test_a_run_that_stops_early_reports_its_whole_plan():
+    class Stop(lightning.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.should_stop = True
+
+    _, trainer = fit(Plain(), callbacks=[Stop()])
+    assert trainer.global_step < 6
+    assert trainer.callback_metrics["epsilon"] >= 2.97

@@ -154,7 +154,8 @@ def test_the_logs_have_epsilon_and_evaluation_but_nothing_private(tmp_path):
     (plan,) = trainer.ledger.charges
     step = plan.event
     assert plan == Poisson(4 / ROWS, step.event) * 6
-    for line in history:
+    assert all(2.97 <= line["planned_epsilon"] <= 3 for line in history if "eval_loss" in line)
+    for line in (line for line in history if "eval_loss" not in line):
         assert 1 - 1e-9 <= line["epsilon"] / epsilon(step * line["step"], delta=1e-5) < 1.005
     assert 2.97 <= history[-1]["epsilon"] <= 3
 
@@ -240,7 +241,7 @@ def test_a_finished_run_takes_no_further_step(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        (dict(max_steps=5), "2 steps left, and 3 are asked for"),
+        (dict(max_steps=5), "planned for 4 steps, not 5"),
         (dict(max_grad_norm=1.0), "max_grad_norm is 1.0, not 2.0"),
         (dict(gradient_accumulation_steps=2), "batch_size is 8, not 4"),
         (dict(extra=dict(train_dataset=texts(13))), "units is 13, not 12"),
@@ -336,7 +337,7 @@ def test_other_misuses_are_refused(tmp_path):
         make(tmp_path, kind=type("Mixed", (Trainer, Stepping), {}))
     with pytest.raises(TypeError, match="len"):
         make(tmp_path, extra=dict(train_dataset=Stream())).train()
-    with pytest.raises(ValueError, match="data_collator has seed=1"):
+    with pytest.raises(ValueError, match="collator has seed=1"):
         make(tmp_path, extra=dict(data_collator=seeded))
     with pytest.raises(ValueError, match="split_batches"):
         make(tmp_path, accelerator_config={"split_batches": True})
@@ -376,3 +377,27 @@ def test_two_ranks_resume_and_have_the_weights_and_the_noise_of_one(tmp_path):
     torch.testing.assert_close(torch.from_numpy(exact), reference(gpt2()), rtol=0, atol=1e-5)
     assert (noise == other).all()
     assert noise.std() == pytest.approx(1.5 * 2.0 * 2 / 4, rel=0.03)
+
+
+def test_a_run_that_stops_early_reports_its_whole_plan(tmp_path):
+    class Stop(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_training_stop = True
+
+    assert make(tmp_path, extra=dict(callbacks=[Stop()])).train().metrics["epsilon"] >= 2.97
+
+
+def test_a_copy_of_a_run_writes_no_checkpoint_that_the_ledger_cannot_cover(tmp_path):
+    def privacy():
+        return dict(epsilon=3.0, ledger=Ledger(**BUDGET, path=tmp_path / "l.json", arithmetic="planned"))
+
+    class Overtaken(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 3:
+                make(tmp_path / "a", privacy=privacy()).train(resume_from_checkpoint=True)
+
+    crashed(tmp_path / "a", privacy=privacy())
+    slow = make(tmp_path / "b", privacy=privacy(), extra=dict(callbacks=[Overtaken()]), save_strategy="steps")
+    with pytest.raises(BudgetExceeded):
+        slow.train(str(tmp_path / "a/checkpoint-2"))
+    assert not list((tmp_path / "b").iterdir())

@@ -187,3 +187,44 @@ def test_evaluation_and_copies_are_ordinary():
     copy.deepcopy(model)(x).sum().backward()
     assert plain.weight.grad is None
     assert model.to_standard_module() is plain
+
+
+@pytest.mark.parametrize("time_first", [False, True])
+def test_flattened_outputs_keep_their_order_behind_a_zero_head_and_a_constant_row(time_first):
+    def flat(tokens):
+        return (tokens.T if time_first else tokens).flatten()
+
+    model = Net(
+        lambda self, x: self.head(self.table(flat(x))), table=nn.Embedding(4, 4), head=nn.Linear(4, 4)
+    )
+    nn.init.zeros_(model.head.weight)
+    tokens = torch.cat([torch.zeros(1, 6).long(), torch.randint(4, (8, 6))])
+    assert_matches_loop(model.double(), lambda m, b: F.cross_entropy(m(b[0]), flat(b[0])), (tokens,))
+
+
+def test_a_count_is_added_up_and_an_order_is_not_guessed():
+    x = torch.tensor([[0.0, 0.0]] * 8 + [[1.0, 1.0]] * 3)
+    model, _, loader = private(Net(lambda self, x: (self.f(x), (x > 0).sum()), f=nn.Linear(2, 2)), (x,))
+    assert model(*next(iter(loader)))[1] == 6
+    model, _, loader = private(Net(lambda self, x: 0 * self.f(x).flatten(), f=nn.Linear(2, 2)), (x,))
+    with pytest.raises(ValueError, match="order that cannot be told"):
+        model(*next(iter(loader)))
+
+
+def test_a_recurrent_state_needs_its_axis():
+    def loss(model, batch):
+        return model(batch[0], batch[0][:, 0][None].contiguous())[0].square()
+
+    model, batch = nn.GRU(4, 4, batch_first=True).double(), (torch.randn(6, 3, 4).double(),)
+    with pytest.raises(ValueError, match=r"hx has shape \(1, 6, 4\)"):
+        assert_matches_loop(model, loss, batch)
+    assert_matches_loop(model, loss, batch, example_axes={"hx": 1})
+
+
+def test_packed_sequences():
+    def run(self, x, lengths):
+        return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0][0]
+
+    batch = torch.randn(5, 4, 3).double(), torch.tensor([4, 1, 3, 2, 4])
+    with pytest.warns(SlowPathWarning):
+        assert_matches_loop(Net(run, rnn=nn.LSTM(3, 2)).double(), lambda m, b: m(*b).square(), batch)

@@ -14,7 +14,7 @@ from torch.utils import data as loaders
 from torch.utils.data import DataLoader, TensorDataset
 
 from accountants import Gaussian, Poisson, epsilon
-from dpsgd import CheckpointError
+from dpsgd import CheckpointError, UnsafeModel
 from dpsgd.opacus import PrivacyEngine
 from dpsgd.opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from dpsgd.opacus.utils.batch_memory_manager import BatchMemoryManager
@@ -287,3 +287,73 @@ def test_two_ranks_have_the_weights_the_noise_and_the_epsilon_of_one(wrapper):
     assert (noise == other).all()
     assert noise.std() == pytest.approx(3.0, rel=0.03)
     assert charged == history
+
+
+def test_in_bfloat16_no_gradient_depends_on_the_size_of_the_batch():
+    x = 0.45 + 0.04 * torch.randn(2010, 4)
+
+    def total(count):
+        torch.manual_seed(0)
+        run = make(
+            DataLoader(TensorDataset(x[:count]), count), nn.Linear(4, 1, bias=False), noise_multiplier=0.0
+        )
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = F.l1_loss(run.model(*next(iter(run.loader))), torch.full((count, 1), 9.0))
+        loss.backward()
+        run.optimizer.step()
+        return run.model.weight.grad.double() * count
+
+    assert max((a - b).norm() for a, b in itertools.pairwise(map(total, range(2000, 2010)))) <= 1
+
+
+def test_ghost_modes_criterion_needs_the_shape_of_flattened_logits():
+    plain, tokens = nn.Embedding(5, 5), torch.randint(5, (6, 4))
+    model, _, criterion, loader = PrivacyEngine().make_private(
+        module=plain,
+        optimizer=torch.optim.SGD(plain.parameters()),
+        data_loader=DataLoader(tokens, 6),
+        noise_multiplier=1.0,
+        max_grad_norm=1.0,
+        grad_sample_mode="ghost",
+    )
+    logits, labels = model(next(iter(loader))), tokens.masked_fill(torch.ones(6, 4).triu(1) > 0, -100)
+    with pytest.raises(ValueError, match=r"24 losses for 6 examples.*shape="):
+        criterion(logits.flatten(0, 1), labels.flatten())
+    expected = torch.stack(list(map(F.cross_entropy, logits, labels))).mean()
+    torch.testing.assert_close(
+        criterion(logits.flatten(0, 1), labels.flatten(), shape=logits.shape), expected
+    )
+
+
+def test_a_call_with_no_gradient_stores_nothing_and_has_secret_dropout():
+    run = make(model=nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Linear(3, 99), nn.Dropout()))
+    masks = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            masks.append(run.model(torch.ones(1, 3)) == 0)
+    assert not torch.equal(*masks)
+    with pytest.raises(UnsafeModel, match="BatchNorm1d"):
+        torch.optim.swa_utils.update_bn(run.loader, run.model)
+
+
+def test_no_other_optimizer_trains_the_module():
+    engine, model = PrivacyEngine(), nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    given = torch.optim.SGD(model[0].parameters())
+    settings = dict(data_loader=DataLoader(numbered(), 20), noise_multiplier=1.0, max_grad_norm=1.0)
+    private, optimizer, loader = engine.make_private(module=model, optimizer=given, **settings)
+    model[1](private(*next(iter(loader)))).mean().backward()
+    with pytest.raises(RuntimeError, match=r"1\.weight has a gradient that was not clipped"):
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="use the one it returned"):
+        given.step()
+    with pytest.raises(ValueError, match="load_state_dict"):
+        engine.accountant = PrivacyEngine().accountant
+
+
+def test_a_seeded_run_that_is_given_a_history_draws_new_noise():
+    first, second = (make(model=wide(), seed=7) for _ in range(2))
+    epochs(first, weight=0.0)
+    second.engine.accountant.history = list(first.engine.accountant.history)
+    epochs(second, weight=0.0)
+    assert abs(float(F.cosine_similarity(weights(first), weights(second), dim=0))) < 0.04

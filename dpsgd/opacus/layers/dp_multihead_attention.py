@@ -1,0 +1,5 @@
+"""torch's attention, under Opacus's name."""
+
+from torch import nn
+
+DPMultiheadAttention = nn.MultiheadAttention
