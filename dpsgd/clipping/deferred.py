@@ -91,7 +91,7 @@ class Deferred(Clipper):
             while self._passes:  # The last first, while its tensors are in cache.
                 rows, outputs, route, measured = self._passes.pop()
                 pairs = [
-                    (y, (_rows_of(grad, rows) * scale).to(y.dtype))
+                    (y, _cast(_rows_of(grad, rows) * scale, y.dtype))
                     for y, grad in zip(outputs, grads, strict=True)
                     if grad is not None and y.requires_grad
                 ]
@@ -164,6 +164,14 @@ def _rows_of(grad: Tensor, rows: Tensor) -> Tensor:
     first, last = int(rows[0]), int(rows[-1])
     in_order = last - first + 1 == len(rows) and bool((rows.diff() == 1).all())
     return grad[first : last + 1] if in_order else grad[rows]
+
+
+def _cast(grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """The last bits of ``grad`` depend on the batch's size, and must not decide a tie in 16 bits."""
+    if grad.dtype == torch.float32 and dtype.itemsize < 4:
+        rounded = ((grad.view(torch.int32) + 0x20) & ~0x3F).view(torch.float32)
+        grad = torch.where(grad.isfinite(), rounded, grad)
+    return grad.to(dtype)
 
 
 def _uneven_loss(call: Call, model: nn.Module, example: Any) -> Tensor:

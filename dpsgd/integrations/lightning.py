@@ -112,6 +112,7 @@ class PrivacyCallback(Callback):
         vars(trainer.fit_loop._data_source).pop("dataloader", None)
         vars(trainer.strategy).pop("training_step", None)
         vars(pl_module).pop("_call_batch_hook", None)
+        self._muting.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")

@@ -45,6 +45,11 @@ def check_fit(trainer: Any, module: Any, *, shared_ledger: bool) -> None:
         if found:
             raise ValueError(problem)
     for callback in trainer.callbacks:
+        if "StochasticWeightAveraging" in _names(callback) and callback.pl_module_contains_batch_norm(module):
+            raise ValueError(
+                "callbacks has a StochasticWeightAveraging, which would learn BatchNorm's statistics from "
+                "the data; use WeightAveraging"
+            )
         for name in _CALLBACKS.keys() & _names(callback):
             raise ValueError(f"callbacks has a {name}, which {_CALLBACKS[name]}")
 

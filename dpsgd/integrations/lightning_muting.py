@@ -16,6 +16,25 @@ from dpsgd.errors import UnsafeModel
 _ABSENT = object()
 
 
+class _Unknown(Tensor):
+    """In place of a metric's value, which may have been a vector or a dict."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __getitem__(self, key: Any) -> "_Unknown":
+        return self
+
+    def keys(self) -> tuple[str, ...]:
+        return ()
+
+    items = keys
+
+
+def _computed(metric: Metric, compute: Callable[[], Any]) -> Any:
+    """For a hook that asks at the end of an epoch. Some metrics raise if they have seen nothing."""
+    return compute() if metric.update_called else torch.tensor(torch.nan).as_subclass(_Unknown)
+
+
 class Muting:
     """Privacy: a logged value or a metric's state would reach the logs, a scheduler and the checkpoints."""
 
@@ -24,6 +43,7 @@ class Muting:
         self._warned: set[str] = set()
         self._value = torch.nan  # What every metric gives.
         self._given = False
+        self._idle: list[tuple[Metric, Any]] = []  # Those that training_step would have fed.
 
     @contextmanager
     def of(self, model: nn.Module) -> Iterator[None]:
@@ -37,6 +57,10 @@ class Muting:
         finally:
             for attributes, name, old in saved:
                 attributes.pop(name) if old is _ABSENT else attributes.update({name: old})
+        for path, module in model.named_modules() if self._dropped - self._warned else ():
+            if isinstance(module, Metric) and f"metric {path}" in self._dropped - self._warned:
+                self._idle.append((module, module.compute))
+                vars(module)["compute"] = partial(_computed, module, module.compute)
         if new := sorted(self._dropped - self._warned):
             self._warned |= self._dropped
             warnings.warn(
@@ -44,6 +68,12 @@ class Muting:
                 "log and monitor validation metrics instead",
                 stacklevel=1,
             )
+
+    def end(self) -> None:
+        while self._idle:
+            metric, compute = self._idle.pop()
+            vars(metric)["compute"] = compute
+        self._dropped, self._warned = set(), set()
 
     def checked(self, compute: Callable[[], Any]) -> Any:
         """The loss, unless a metric's NaN has reached it. The engine tries each model outside vmap too."""
@@ -73,7 +103,7 @@ class Muting:
     def _metric(self, path: str, *args: Any, **kwargs: Any) -> Tensor:
         self._dropped.add(f"metric {path}")
         self._given = True
-        return torch.tensor(self._value, device="cpu")
+        return torch.tensor(self._value, device="cpu").as_subclass(_Unknown)
 
     def _log(self, name: str, *args: Any, **kwargs: Any) -> None:
         self._dropped.add(repr(name))

@@ -58,6 +58,7 @@ class Candidates:
 
     def __init__(self, path: str, one: Tensor, two: Tensor, axis: int, reduction: str) -> None:
         self._path, self._errors = path, dict[Layout, float]()
+        self._floating = one.is_floating_point()
         places, orders = torch.arange(2 * one.numel(), device="cpu").view(2, *one.shape), list[Tensor]()
         for each in _layouts(one.dim(), axis, reduction if one.is_floating_point() else "sum"):
             if (order := each.joined(places)).shape == two.shape and (
@@ -91,6 +92,8 @@ class Candidates:
         likeliest = next(iter(self._errors))
         if self.settled or likeliest.reduction or examples < 2:
             return likeliest
+        if not self._floating:  # Such as a mask that is all true. Every order gives the same.
+            return min(self._errors, key=self._errors.__getitem__)
         first, second, *_ = sorted(self._errors, key=self._errors.__getitem__)
         if self._errors[first] < self._errors[second] / 2:  # The output is partly random.
             return first

@@ -66,10 +66,10 @@ class Passes:
             return self._function(*args, **kwargs)
         optimizer, arguments = self.optimizer, Arguments(args, kwargs, self._axes.names)
         tensors, yielded = [leaf.tensor for leaf in arguments.leaves], optimizer.loader.yielded
-        self._inside, optimizer.examples = True, None
+        self._inside = True
         try:
             if torch.is_grad_enabled():
-                optimizer.bypass = self._reason_to_bypass(arguments)
+                optimizer.bypass, optimizer.examples = self._reason_to_bypass(arguments), None
                 if not optimizer.bypass:
                     part = yielded.source(tensors)
                     return self._forward(self._axes.split(arguments, part), part)
@@ -133,7 +133,7 @@ class Passes:
                 if split.size and not (part and part.made_up):
                     for path, layout, grad in zip(skeleton.paths, layouts, grads, strict=True):
                         if layout.reduction and grad is not None:
-                            self._check_shared(path, grad[0] * scale)
+                            self._check_shared(path, layout, grad[0] * scale)
                     deferred.backward(grads, scale, total)
 
         if self.optimizer.loss_reduction == "mean":
@@ -176,16 +176,22 @@ class Passes:
                 with _without_zeros(self._model):
                     narrow(output_of(0), output_of(row), output_of(0, row))
         layouts = [each.best(len(outputs[i])) for i, each in enumerate(candidates)]
-        if count >= _TRIALS or all(each.settled for each in candidates):
+        pairs = zip(candidates, layouts, strict=True)
+        if all(each.settled or (count >= _TRIALS and layout.reduction) for each, layout in pairs):
             self._layouts[key] = layouts
         return layouts
 
-    def _check_shared(self, path: str, grad: Tensor) -> None:
+    def _check_shared(self, path: str, layout: Layout, grad: Tensor) -> None:
         """Every example gets the one gradient of an output that has no example axis."""
         if grad.numel() > 1:
             raise ValueError(
                 f"the loss uses the model's {path}, which has no example axis, so its gradient belongs to no "
                 "one example; use it inside forward()"
+            )
+        if layout.reduction != (declared := self.optimizer.loss_reduction):
+            raise ValueError(
+                f"the model's {path} is a {layout.reduction} over the batch, but loss_reduction is "
+                f"{declared!r}, so each example's gradient would depend on the batch's size; match them"
             )
         weight = float(grad)
         rough = 4 * torch.finfo(grad.dtype).eps

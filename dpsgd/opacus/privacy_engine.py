@@ -60,6 +60,8 @@ class PrivacyEngine:
     True
     """
 
+    _accountant: IAccountant
+
     def __init__(
         self, *, accountant: str = "prv", secure_mode: bool = False, seed: int | None = None
     ) -> None:

@@ -64,6 +64,7 @@ class DPOptimizer(Optimizer):
         check_max_grad_norm(self.max_grad_norm)
         self.after_charge: Callable[[], None] | None = None
         self.step_hook: Callable[[DPOptimizer], None] | None = None
+        self.updated = False  # Whether the latest step() ended a batch, and was not for one of its parts.
         self.bypass: str | None = None  # Why the module's latest call was an ordinary one.
         self.examples: int | None = None  # In that call, if it was not.
         self._sum: Accumulation | None = None
@@ -76,6 +77,11 @@ class DPOptimizer(Optimizer):
     @property
     def params(self) -> list[Tensor]:
         return list(self._learner.trained().values())
+
+    @property
+    def _is_last_step_skipped(self) -> bool:
+        """Opacus's name, which scripts read."""
+        return not self.updated
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "original_optimizer" not in vars(self):
@@ -124,6 +130,7 @@ class DPOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._require_no_other_gradient()
+        self.updated = False
         pending, self.loader.yielded.waiting = self._pending(), False
         part, pending.newest = pending.newest or self.loader.yielded.latest, None
         if (self._skips and self._skips.popleft()) or (part is not None and not part.last):
@@ -154,6 +161,7 @@ class DPOptimizer(Optimizer):
             self.original_optimizer.step()
         finally:
             _STEPPING.discard(self.original_optimizer)
+        self.updated = True
         return loss
 
     # What the module's passes use.

@@ -31,8 +31,18 @@ class DPLossFastGradientClipping:
             raise ValueError(
                 "criterion gave one number with reduction='none'; it must give each example's loss"
             )
+        outputs = kwargs.get("input", args[0] if args else None)
+        if isinstance(outputs, Tensor) and losses.numel() > outputs.numel():
+            raise ValueError(
+                f"criterion gave losses of {tuple(losses.shape)} for outputs of {tuple(outputs.shape)}, "
+                "so it paired each output with other examples' targets; give them one shape"
+            )
         if self.loss_reduction == "sum" or not losses.numel():
             return losses.sum()
+        target = kwargs.get("target", args[1] if len(args) > 1 else None)
+        if losses.dim() > 1 and not getattr(self.module, "batch_first", True):
+            target = target.transpose(0, 1) if target is not None and target.shape == losses.shape else None
+            losses = losses.transpose(0, 1)
         examples, expected = len(losses) if shape is None else shape[0], self.optimizer.examples
         if losses.requires_grad and expected not in (None, examples):
             raise ValueError(
@@ -40,7 +50,6 @@ class DPLossFastGradientClipping:
                 "the batch; for flattened logits pass it shape=logits.shape, with the examples first"
             )
         ignored = getattr(self.criterion, "ignore_index", None)
-        target = kwargs.get("target", args[1] if len(args) > 1 else None)
         if ignored is None or target is None or target.shape != losses.shape:
             return losses.mean()
         counts = (target.long() != ignored).reshape(examples, -1).sum(1).clamp(min=1)

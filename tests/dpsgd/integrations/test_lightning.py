@@ -151,6 +151,8 @@ class Logging(Plain):
     def __init__(self):
         super().__init__()
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.area = torchmetrics.AUROC("multiclass", num_classes=3, average=None)
+        self.named = torchmetrics.wrappers.ClasswiseWrapper(self.area.clone())
         kinds = torchmetrics.Precision, torchmetrics.Recall
         self.many = torchmetrics.MetricCollection([kind("multiclass", num_classes=3) for kind in kinds])
 
@@ -160,7 +162,12 @@ class Logging(Plain):
         self.log("train_accuracy", self.accuracy(logits, batch[1]), on_epoch=True)
         self.log_dict(self.many(logits, batch[1]))
         self.many.update(logits, batch[1])
+        self.log("first", self.area(logits, batch[1])[0])
+        self.log_dict(self.named(logits, batch[1]))
         return {"loss": loss, "logits": logits}
+
+    def on_train_epoch_end(self):
+        assert self.area.compute().isnan()
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))

@@ -19,6 +19,7 @@ from dpsgd.opacus import PrivacyEngine
 from dpsgd.opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from dpsgd.opacus.utils.batch_memory_manager import BatchMemoryManager
 from tests.processes import on_ranks
+from tests.zoo import Net
 
 Run = collections.namedtuple("Run", "engine model optimizer loader")
 
@@ -357,3 +358,27 @@ def test_a_seeded_run_that_is_given_a_history_draws_new_noise():
     second.engine.accountant.history = list(first.engine.accountant.history)
     epochs(second, weight=0.0)
     assert abs(float(F.cosine_similarity(weights(first), weights(second), dim=0))) < 0.04
+
+
+def test_a_loss_that_is_known_to_couple_examples_is_refused():
+    engine, plain = PrivacyEngine(), nn.Linear(3, 1)
+    settings = dict(data_loader=DataLoader(numbered(), 20), noise_multiplier=1.0, max_grad_norm=1.0)
+    settings |= dict(module=plain, optimizer=torch.optim.SGD(plain.parameters()), grad_sample_mode="ghost")
+    model, _, criterion, loader = engine.make_private(criterion=nn.PoissonNLLLoss(), **settings)
+    with pytest.raises(ValueError, match="other examples' targets"):
+        criterion(model(*next(iter(loader))), torch.ones(20))
+    averaging = Net(lambda self, x: self.layer(x).mean(), layer=nn.Linear(3, 1))
+    run = make(DataLoader(numbered(), 20), averaging, loss_reduction="sum")
+    with pytest.raises(ValueError, match="is a mean over the batch, but loss_reduction is 'sum'"):
+        run.model(*next(iter(run.loader))).backward()
+
+
+def test_the_optimizer_says_which_steps_updated():
+    run, updates = make(DataLoader(numbered(), 20)), []
+    with BatchMemoryManager(
+        data_loader=run.loader, max_physical_batch_size=7, optimizer=run.optimizer
+    ) as parts:
+        for (x,) in parts:
+            step(run, x)
+            updates.append(run.optimizer.updated)
+    assert updates == [False, False, True]
