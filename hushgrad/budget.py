@@ -4,15 +4,14 @@ import math
 from dataclasses import dataclass, replace
 
 from accountants import Event, Gaussian, Poisson, calibrate, compose, epsilon
-from accountants.calibration import steps_in
 from accountants.statement import round_up
+from hushgrad import defaults
 from hushgrad.errors import UserError
 from hushgrad.survey import Terms
 from hushgrad.task import Kind
 
 TRAINING, METRICS = "Training", "Metrics on the held-out units"
 
-_SMALLEST_BATCH = 32
 _METRICS_SHARE = 1 / 16  # Of the precision, which adds about 3% to the noise of training.
 
 
@@ -29,19 +28,22 @@ class Plan:
 
     @classmethod
     def make(cls, kind: Kind) -> "Plan":
-        privacy, training, units = kind.config.privacy, kind.config.training, kind.training_units
-        batch_size = training.batch_size or min(max(round(4 * math.sqrt(units)), _SMALLEST_BATCH), units)
+        privacy, units = kind.config.privacy, kind.training_units
+        try:
+            batch_size, steps = defaults.batch_and_steps(kind.config, units)
+        except ValueError as error:
+            raise UserError(f"privacy.{error}") from None
         if batch_size > units:
             raise UserError(
                 f"training.batch_size is {batch_size}, more than the {units} training {unit_name(kind)}; use "
                 f"at most {units}"
             )
-        steps = steps_in(training.epochs, units=units, batch_size=batch_size)
         plan = cls(units=units, batch_size=batch_size, steps=steps)
         if not privacy.enabled:
             return plan
         try:
-            plan = replace(plan, terms=Terms.make(kind.questions, privacy, units=units, columns=kind.columns))
+            terms = Terms.make(kind.questions, privacy, units=units, columns=kind.columns)
+            plan = replace(plan, terms=terms.asking(kind.shares, privacy))
             if privacy.ledger is not None and kind.units.holdout:
                 whole = calibrate(Gaussian, epsilon=privacy.epsilon, delta=privacy.delta)
                 plan = replace(plan, metrics_noise=whole / math.sqrt(_METRICS_SHARE))
@@ -87,7 +89,10 @@ class Plan:
         lines["Epsilon"] = f"{round_up(epsilon(self.event(), delta=delta))} at delta {delta!r}"
         if self.terms.noise:
             alone = epsilon(self.charges()[TRAINING], delta=delta)
-            lines["Epsilon"] += f", with the schema; training alone would cost {round_up(alone, 3)}"
+            others = " and ".join(
+                ["the schema"] * bool(kind.questions) + ["the features"] * bool(kind.shares)
+            )
+            lines["Epsilon"] += f", with {others}; training alone would cost {round_up(alone, 3)}"
             lines |= self.terms.lines(kind.columns, unit_name(kind))
         return lines
 

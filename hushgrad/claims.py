@@ -10,7 +10,7 @@ from hushgrad.config import KEYS, as_dict
 from hushgrad.imports import public_name
 from hushgrad.report import PUBLIC_KEYS, explained, not_covered
 from hushgrad.run import Run
-from hushgrad.schema import BUILT_IN, NETWORKS
+from hushgrad.schema import BUILT_IN, NETWORKS, Preparation
 from hushgrad.shared_ledger import SharedLedger
 from hushgrad.task import Task
 
@@ -83,6 +83,7 @@ def settings(run: Run, task: Task) -> dict[str, Any]:
     values = as_dict(config) | {
         "model.name": task.about.get("model") or public_name(config.model.name),
         "privacy.max_grad_norm": task.max_grad_norm,
+        "training.epochs": config.training.epochs or round(run.plan.steps * run.plan.sample_rate, 2),
         "training.batch_size": run.plan.batch_size,
         "training.learning_rate": run.learning_rate(task),
         "training.loss": config.training.loss and public_name(config.training.loss),
@@ -94,7 +95,9 @@ def settings(run: Run, task: Task) -> dict[str, Any]:
         "data.rows_per_unit": config.data.unit is None,
         "data.holdout": not run.kind.units.holdout,
         "privacy.enabled": config.privacy.enabled,
-    } | {
+    }
+    unused |= {key: config.features == Preparation() for key in values if key.startswith("features.")}
+    unused |= {"features.share": not config.features.components} | {
         key: not config.privacy.enabled
         for key in values
         if key.startswith("privacy.") and key != "privacy.enabled"

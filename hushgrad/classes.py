@@ -25,8 +25,12 @@ class Classes:
     def __len__(self) -> int:
         return len(self.names)
 
-    def indices(self, labels: Sequence[str]) -> NDArray[np.int64]:
+    def indices(self, labels: Sequence[str], *, numbered: bool = False) -> NDArray[np.int64]:
+        """With ``numbered``, a label may be a position from 0, unless a class is itself a number."""
         found = {label: self._find(key_of(label)) for label in set(labels)}
+        if numbered and not any(map(str.isdigit, self._index)):
+            places = {str(i): i for i in range(len(self))}
+            found = {label: places.get(key_of(label), index) for label, index in found.items()}
         return np.array([found[label] for label in labels], np.int64)
 
     def _find(self, key: str) -> int:

@@ -30,6 +30,16 @@ _PREDICT_KEYS = (
     "data.pixel_max",
     "model.name",
 )
+# What training.auto puts in place of a preset's tuning. hushgrad.defaults fills in the empty ones.
+_UNTUNED = {
+    **dict.fromkeys(["training.epochs", "training.batch_size", "training.learning_rate"], ""),
+    **dict.fromkeys(["training.ema_decay", "privacy.max_grad_norm"], ""),
+    "privacy.clipping": "flat",
+    "training.optimizer": "adam",
+    "training.momentum": "0.9",
+    "training.weight_decay": "0",
+    "training.cooldown": "0.7",
+}
 _NULLS = ("", "~", "null", "none")
 
 
@@ -140,7 +150,10 @@ def _load(command: _Command, source: str | Path, overrides: Sequence[str]) -> An
     base = named.text if named else command.prefix + data
     if base not in known:
         raise UserError(f"{named.where if named else ''}preset is {base!r}{_not_a_preset(command, base)}")
-    config = _build(command, command.schema, "", _read(command, known[base]) | entries)
+    preset = _read(command, known[base])
+    if "training.auto" in entries and _parse(command, "training.auto", entries["training.auto"]):
+        preset |= {key: _Entry(text, "") for key, text in _UNTUNED.items()}
+    config = _build(command, command.schema, "", preset | entries)
     _check_relevance(command, config)
     return config
 

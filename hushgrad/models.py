@@ -16,9 +16,14 @@ from dpsgd.ranks import launched
 from hushgrad import imports
 from hushgrad.data import CLASSES, SIDES
 from hushgrad.errors import UserError, suggest
+from hushgrad.front import Front, front_of
 from hushgrad.parsers import is_import_path
 from hushgrad.schema import NETWORKS, Config
+from hushgrad.wide_resnet import wide_resnet
 
+FLAT = ("linear", "mlp", "relu-mlp")
+
+_DEPTHS = {"wrn-16": 16, "wrn-40": 40}
 _POOLED = 4  # The side of the last feature map.
 
 
@@ -36,13 +41,38 @@ def check_name(name: str, data: str, known: tuple[str, ...] = NETWORKS) -> None:
 
 def build_model(config: Config) -> nn.Module:
     """For a built-in data set."""
-    name, side = config.model.name, SIDES[config.data.name]
-    check_name(name, config.data.name)
+    front = front_of(config.features, 1, SIDES[config.data.name])
+    return built_in_network(config.data.name, config.model.name, config.model.hidden, front)
+
+
+def built_in_network(data: str, name: str, hidden: int, front: Front | None) -> nn.Module:
+    side = SIDES[data]
+    check_name(name, data)
+    if front is not None:
+        return behind(front, name, hidden=hidden, outputs=CLASSES)
     if name == "cnn" and side != 28:
-        raise UserError(f"model.name is cnn, which needs 28x28 images; use mlp for {config.data.name}")
+        raise UserError(f"model.name is cnn, which needs 28x28 images; use mlp for {data}")
     if is_import_path(name):
         return users_model(name, inputs=side * side, outputs=CLASSES)
-    return classifier(name, inputs=side * side, hidden=config.model.hidden)
+    if name in _DEPTHS:
+        return wide_resnet(depth=_DEPTHS[name], width=hidden, outputs=CLASSES, colours=1)
+    return classifier(name, inputs=side * side, hidden=hidden)
+
+
+def behind(front: Front, name: str, *, hidden: int, outputs: int) -> nn.Sequential:
+    """``front``, and then a network that takes its rows."""
+    if is_import_path(name):
+        return front.before(users_model(name, inputs=front.width, outputs=outputs))
+    if name not in FLAT:
+        raise UserError(
+            f"model.name is {name}, which needs images, but features gives rows; use {', '.join(FLAT)} or a "
+            "model of your own"
+        )
+    return front.before(classifier(name, inputs=front.width, hidden=hidden, outputs=outputs))
+
+
+def is_small(name: str) -> bool:
+    return name not in _DEPTHS
 
 
 def users_model(import_path: str, **sizes: int) -> nn.Module:
@@ -77,6 +107,8 @@ def scores_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
 
 def image_network(name: str, *, side: int, hidden: int, outputs: int) -> nn.Sequential:
     """For colour images of any size."""
+    if name in _DEPTHS:
+        return wide_resnet(depth=_DEPTHS[name], width=hidden, outputs=outputs)
     if name != "cnn":
         return classifier(name, inputs=3 * side * side, hidden=hidden, outputs=outputs)
     layers, channels = [], 3
@@ -97,8 +129,9 @@ def image_network(name: str, *, side: int, hidden: int, outputs: int) -> nn.Sequ
 def classifier(name: str, *, inputs: int, hidden: int, outputs: int = CLASSES) -> nn.Sequential:
     if name == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
-    if name == "mlp":
-        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, outputs))
+    if name in FLAT:
+        activation = nn.Tanh() if name == "mlp" else nn.ReLU()
+        return nn.Sequential(nn.Flatten(), nn.Linear(inputs, hidden), activation, nn.Linear(hidden, outputs))
     # The tanh network that Tramer and Boneh 2021 train end to end.
     model = nn.Sequential(
         nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1),

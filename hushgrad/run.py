@@ -1,6 +1,5 @@
 """What a real run and a dry one share: reading the data, the plan, the task and the optimizer."""
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 import dpsgd
-from hushgrad import warm_start
+from hushgrad import defaults, warm_start
 from hushgrad.budget import Plan
 from hushgrad.errors import UserError
 from hushgrad.evaluation import Floats, score_rows
@@ -20,8 +19,6 @@ from hushgrad.parsers import is_import_path
 from hushgrad.schema import NETWORKS, Config
 from hushgrad.survey import Survey
 from hushgrad.task import Task
-
-_SGD_RATE, _ADAM_REACH = 0.1, 0.3
 
 
 @contextmanager
@@ -59,10 +56,10 @@ class Run:
 
     def learning_rate(self, task: Task) -> float:
         training = self.config.training
-        if training.learning_rate or training.optimizer == "sgd":
-            return training.learning_rate or _SGD_RATE
-        # Noise moves Adam's weights by the rate times the root of the steps, so that product is held level.
-        return task.learning_rate or float(f"{min(_ADAM_REACH / math.sqrt(self.plan.steps), 0.05):.2g}")
+        suggested = task.learning_rate if training.optimizer == "adam" else None
+        return (
+            training.learning_rate or suggested or defaults.learning_rate(training.optimizer, self.plan.steps)
+        )
 
     def optimizer(self, task: Task) -> torch.optim.Optimizer:
         training, trained = self.config.training, [p for p in task.model.parameters() if p.requires_grad]

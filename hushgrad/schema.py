@@ -8,13 +8,14 @@ from hushgrad import parsers
 from hushgrad.parsers import Declared, Parser, choice, integer, number, switch
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist")
-NETWORKS = ("linear", "mlp", "cnn")
+NETWORKS = ("linear", "mlp", "cnn", "relu-mlp", "wrn-16", "wrn-40")
 
 # The values of data.name that a key applies to.
 _TABLES, _IMAGES, _CUSTOM = ("tabular",), ("images",), ("custom",)
 _TEXTS = ("text", "language-model")
 _RECORDS = (*_TABLES, *_TEXTS)
 _LABELLED = (*_TABLES, *_IMAGES, "text")
+_PICTURES = (*BUILT_IN, *_IMAGES)
 _OWN = (*_TABLES, *_IMAGES, *_TEXTS, *_CUSTOM)
 
 
@@ -95,7 +96,8 @@ class Privacy(Budget):
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
-    epochs: float = _key(number("above 0, up to 1e6", lambda x: 0 < x <= 1e6))
+    auto: bool = _key(switch, False)
+    epochs: float | None = _key(number("above 0, up to 1e6", lambda x: 0 < x <= 1e6), None)
     batch_size: int | None = _key(integer(1), None)
     learning_rate: float | None = _key(number("above 0, up to 1e12", lambda x: 0 < x <= 1e12), None)
     optimizer: str = _key(choice("sgd", "adam"), "sgd")
@@ -116,8 +118,20 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Preparation:
+    name: str = _key(choice("pixels", "scattering"), "pixels", _PICTURES)
+    centre: bool = _key(switch, False, _PICTURES)
+    components: int | None = _key(integer(2, 4096), None, _PICTURES)
+    project: bool = _key(switch, False, _PICTURES)
+    whitening: float = _key(number("from 0 to 2", lambda x: 0 <= x <= 2), 0.0, _PICTURES)
+    share: float = _key(number("from 0.001 to 0.5", lambda x: 1e-3 <= x <= 0.5), 0.1, _PICTURES)
+    cache: bool = _key(switch, True, _PICTURES)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     data: Data
+    features: Preparation = Preparation()
     model: Model
     privacy: Privacy
     training: Training

@@ -1,8 +1,9 @@
 """Learning what a config leaves undeclared, at a cost that is fixed before any row is read."""
 
+import base64
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -24,9 +25,11 @@ class Question(Enum):
     SPELLING = "The letter case of the classes"
     RANGES = "The range of each column of numbers"
     SCALES = "The centre and spread of each column of numbers"
+    MEAN = "The mean of the features"
+    COMPONENTS = "The principal components of the features"
 
 
-_WEIGHTS = dict(zip(Question, (2, 3, 2, 1, 1, 1), strict=True))
+_WEIGHTS = dict(zip(Question, (2, 3, 2, 1, 1, 1), strict=False))  # The last two have shares of their own.
 _NAMING = (Question.CLASSES, Question.CATEGORIES, Question.SPELLING)
 _DELTA_SHARE = 1 / 30  # For each of those.
 _LEAST_SHARE, _MOST_SHARE = 0.02, 0.25
@@ -53,6 +56,16 @@ class Terms:
         least = selection.threshold(columns, noise_multiplier=typical, delta=delta)
         share = budget.schema_share or min(max((least / _RAREST / units) ** 2, _LEAST_SHARE), _MOST_SHARE)
         return cls({question: noise / math.sqrt(share) for question, noise in alone.items()}, delta)
+
+    def asking(self, shares: Mapping[Question, float], budget: Budget) -> "Terms":
+        """With further questions, each at a share of the budget's precision."""
+        if not shares:
+            return self
+        whole = calibrate(Gaussian, epsilon=budget.epsilon, delta=budget.delta)
+        noise = {**self.noise, **{question: whole / math.sqrt(share) for question, share in shares.items()}}
+        if (total := sum((whole / each) ** 2 for each in noise.values())) > 0.95:
+            raise ValueError(f"schema_share and features.share take {total:.0%} of the budget; lower either")
+        return Terms(noise, self.delta)
 
     @property
     def charges(self) -> dict[str, Event]:
@@ -136,6 +149,45 @@ class Survey:
             ).tolist(),
         )
         return np.array(noised, np.float64).reshape(counts.shape)
+
+    def total(
+        self, question: Question, parts: Iterable[NDArray[np.float32]], width: int
+    ) -> NDArray[np.float64]:
+        """The sum of the rows in ``parts``, one of each unit, each first shrunk to a length of at most 1."""
+        total = np.zeros(width)
+        for part in parts:
+            rows = np.nan_to_num(part.astype(np.float64), posinf=0, neginf=0)
+            total += (1 / np.maximum(np.linalg.norm(rows, axis=1), 1)) @ rows
+        if (terms := self._terms) is None or (ledger := self._ledger) is None:
+            return total
+        noise = terms.noise[question]
+        return np.array(
+            self._answer(
+                question,
+                lambda rng: mechanisms.gaussian(
+                    total, sensitivity=1.0, noise_multiplier=noise, ledger=ledger, rng=rng
+                ).tolist(),
+            )
+        )
+
+    def components(
+        self, question: Question, rows: Callable[[], NDArray[np.float32]], count: int
+    ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+        """The main directions of ``rows()``, one of each unit, and the energy along each."""
+        if (terms := self._terms) is None or (ledger := self._ledger) is None:
+            energies, directions = np.linalg.eigh((found := rows()).T @ found)
+            return directions.T[::-1][:count].copy(), energies[::-1][:count].astype(np.float64)
+
+        def draw(rng: SecureRandom) -> list[Any]:
+            noise = terms.noise[question]
+            found = mechanisms.pca(
+                rows(), components=count, max_norm=1.0, noise_multiplier=noise, ledger=ledger, rng=rng
+            )
+            # As text, since a list of so many numbers would be slow to store.
+            return [base64.b64encode(found.directions.astype("<f4").data).decode(), found.energies.tolist()]
+
+        text, sizes = self._answer(question, draw)
+        return np.frombuffer(base64.b64decode(text), "<f4").reshape(count, -1).copy(), np.array(sizes)
 
     def finish(self) -> None:
         """Charge the questions that proved needless, so that the ledger does not depend on the answers."""

@@ -2,10 +2,11 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +60,7 @@ class Kind(ABC):
 
     units: Units
     questions: Collection[Question] = ()
+    shares: Mapping[Question, float] = MappingProxyType({})  # Further questions, with their own shares.
     columns = 1  # The most that one question asks about.
     dry, skipped_seconds = False, 0.0
 

@@ -10,7 +10,7 @@ from hushgrad.errors import UserError
 from hushgrad.files.cells import key_of
 from hushgrad.parsers import is_import_path
 from hushgrad.release import Release
-from hushgrad.schema import BUILT_IN, Config
+from hushgrad.schema import BUILT_IN, Config, Preparation
 
 _FIELD = "model.warm_start"
 _STARTED, _THEN = "Training started from an earlier release", "From an earlier release: "
@@ -52,6 +52,7 @@ def begin(config: Config) -> tuple[Config, Earlier | None]:
             )
         if not is_import_path(name):
             model = replace(model, name=name, hidden=_HIDDEN(str(release.about.get("hidden", model.hidden))))
+        features = _features(config, release)
     seed = config.seed
     if seed is not None:  # Or else both runs would draw the same noise, which cancels.
         digest = hashlib.sha256(b"%d/" % seed)
@@ -59,7 +60,18 @@ def begin(config: Config) -> tuple[Config, Earlier | None]:
             with file.open("rb") as weights:
                 digest.update(hashlib.file_digest(weights, "sha256").digest())
         seed = int.from_bytes(digest.digest())
-    return replace(config, model=model, seed=seed), earlier
+    return replace(config, model=model, features=features, seed=seed), earlier
+
+
+def _features(config: Config, release: Release) -> Preparation:
+    """The release's own are used as they were fitted, and are not charged again."""
+    ours, front = config.features, release.about.get("front")
+    if ours == Preparation(cache=ours.cache) or (front and all(vars(ours)[k] == v for k, v in front.items())):
+        settings = release.json("report.json")["settings"]
+        keys = {key: f"features.{key}" for key in vars(ours) if f"features.{key}" in settings}
+        theirs = {key: KEYS[name].metadata["parser"](str(settings[name])) for key, name in keys.items()}
+        return replace(Preparation(**theirs), cache=ours.cache)
+    raise UserError(f"features differ from those of {_FIELD}, which has {front or 'none'}; use its preset")
 
 
 def _check_data(config: Config, release: Release) -> None:

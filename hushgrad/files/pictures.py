@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from hushgrad.errors import UserError
-from hushgrad.files import arrays
+from hushgrad.files import arrays, cifar
 from hushgrad.files.arrays import Arrays
 from hushgrad.files.cells import key_of, text_of
 
@@ -48,6 +48,8 @@ class Picture(NamedTuple):
 
 
 def has_test_arrays(path: Path) -> bool:
+    if binary := cifar.find(path):
+        return cifar.has_test(binary)
     return path.is_file() and path.suffix.lower() == ".npz" and bool(Arrays(path).find(*_NAMES["test"][0]))
 
 
@@ -60,6 +62,11 @@ def labelled(
     unit: str | None = None,
     part: str = "train",
 ) -> Iterator[Picture]:
+    if binary := cifar.find(path):
+        if unit is not None:
+            raise UserError(f"data.unit is {unit!r}, but CIFAR-10's files have no ids; remove it")
+        found = cifar.records(binary, part)
+        return (Picture(name, _fitted(_picture(pixels), side, False), label) for name, pixels, label in found)
     if path.is_dir():
         return _class_folders(field, path, side, pixel_max, unit)
     if not path.is_file() or path.suffix.lower() != ".npz":

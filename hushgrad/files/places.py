@@ -42,4 +42,9 @@ def _has_other_classes(folder: Path) -> bool:
 
 def _inside(folder: Path, stem: str, suffixes: Sequence[str]) -> Path | None:
     children = {child.name.lower(): child for child in folder.iterdir()} if folder.is_dir() else {}
-    return next((children[stem + suffix] for suffix in suffixes if stem + suffix in children), None)
+    # Or one archive of images with a name such as scans_train.npz.
+    longer = [
+        child for name, child in children.items() if ".npz" in suffixes and name.endswith(f"_{stem}.npz")
+    ]
+    exact = (children[stem + suffix] for suffix in suffixes if stem + suffix in children)
+    return next(exact, longer[0] if len(longer) == 1 else None)

@@ -8,16 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from dpsgd.trees import raw
 from hushgrad.data import BRIGHTEST, CLASSES, SIDES, load_data
 from hushgrad.evaluation import by_accuracy
 from hushgrad.files.decoding import open_plain
 from hushgrad.files.pictures import Picture, unlabelled
+from hushgrad.front import Preparer, front_of, shares
 from hushgrad.idx import read_idx
-from hushgrad.kinds.networks import EVALUATION_BATCH, class_rows, described, evaluation_batch, released
-from hushgrad.models import build_model, classifier, cross_entropy, scores_and_labels, users_model
-from hushgrad.parsers import is_import_path
+from hushgrad.kinds.networks import (
+    EVALUATION_BATCH,
+    class_rows,
+    described,
+    evaluation_batch,
+    front_in,
+    released,
+)
+from hushgrad.models import built_in_network, cross_entropy, is_small, scores_and_labels
 from hushgrad.release import Release
 from hushgrad.results import write_model
 from hushgrad.schema import Config
@@ -28,7 +36,10 @@ from hushgrad.task import Kind, Request, Rows, Task
 class BuiltIn(Kind):
     def __init__(self, config: Config, earlier: Release | None) -> None:
         super().__init__(config, earlier)
-        self._model = build_model(config)
+        side, model = SIDES[config.data.name], config.model
+        self._front = front_in(earlier, 1, side) if earlier else front_of(config.features, 1, side)
+        self.shares = {} if earlier else shares(config.features)
+        self._model = built_in_network(config.data.name, model.name, model.hidden, self._front)
         self._train, self._test = load_data(config.data)
         self.count_units(itertools.repeat(b"", len(self._train)), tested=True)
 
@@ -37,13 +48,20 @@ class BuiltIn(Kind):
 
     def task(self, survey: Survey, device: torch.device) -> Task:
         config, model = self.config, self.earlier.load(self._model) if self.earlier else self._model
+        train, test, trained = self._train, self._test, model
+        if (front := self._front) is not None:
+            preparer, (images, labels), (others, answers) = Preparer(front, self), train.tensors, test.tensors
+            train = TensorDataset(preparer.training_rows(images.__getitem__, len(train), survey), labels)
+            test = TensorDataset(preparer.rows(others.__getitem__, len(test)), answers)
+            trained = model.get_submodule("network")
         return Task(
-            model=model.to(device),
+            model=trained.to(device),
             loss=cross_entropy,
             scoring=by_accuracy(scores_and_labels, evaluation_batch(config.model)),
-            train=Rows(self._train),
-            test=Rows(self._test),
-            save=lambda folder: write_model(model, config.data.name, described(config.model), folder),
+            train=Rows(train),
+            test=Rows(test),
+            save=lambda folder: write_model(model, config.data.name, described(config.model, front), folder),
+            small=is_small(config.model.name),
         )
 
     @staticmethod
@@ -51,9 +69,7 @@ class BuiltIn(Kind):
         side = SIDES[release.kind]
 
         def build(name: str, hidden: int) -> nn.Module:
-            if is_import_path(name):
-                return users_model(name, inputs=side * side, outputs=CLASSES)
-            return classifier(name, inputs=side * side, hidden=hidden)
+            return built_in_network(release.kind, name, hidden, front_in(release, 1, side))
 
         if release.about.get("method") == "pate":
             from hushgrad.teaching.models import load_student

@@ -18,13 +18,14 @@ from hushgrad import classes, pretrained
 from hushgrad.classes import MISSING
 from hushgrad.errors import UserError
 from hushgrad.evaluation import by_accuracy
-from hushgrad.files import pictures
+from hushgrad.files import cifar, pictures
 from hushgrad.files.cells import key_of
 from hushgrad.files.pictures import Picture
 from hushgrad.files.places import train_and_test
 from hushgrad.files.spool import Spool
-from hushgrad.kinds.networks import class_rows, described, evaluation_batch, released
-from hushgrad.models import cross_entropy, image_network, scores_and_labels, users_model
+from hushgrad.front import Front, Preparer, front_of, shares
+from hushgrad.kinds.networks import class_rows, described, evaluation_batch, front_in, released
+from hushgrad.models import behind, cross_entropy, image_network, is_small, scores_and_labels, users_model
 from hushgrad.parsers import is_import_path
 from hushgrad.pretrained import Pretrained
 from hushgrad.release import Release
@@ -130,6 +131,7 @@ class Images(Kind):
         super().__init__(config, earlier)
         data, name = config.data, config.model.name
         path, test_path = train_and_test(data, ("", ".npz"), "photos")
+        path = cifar.find(path) or path
         self._backbone, self._look = None, Look()
         if name not in NETWORKS and not is_import_path(name):
             self._backbone = Pretrained.released(earlier) if earlier else Pretrained.named(name)
@@ -141,6 +143,11 @@ class Images(Kind):
         )
         if self._backbone:
             self._rehearse(self._backbone)
+        side = self._look.side
+        self._front = front_in(earlier, 3, side) if earlier else front_of(config.features, 3, side)
+        self.shares = {} if earlier else shares(config.features)
+        if self._front is not None:
+            _check_front(config, self._front)
         self.questions = () if self.known_classes() else classes.QUESTIONS
 
         def load(field: str, source: Path, **options: Any) -> _Loaded:
@@ -173,17 +180,18 @@ class Images(Kind):
 
     def task(self, survey: Survey, device: torch.device) -> Task:
         config, look = self.config, self._look
-        known = self.classes(survey, self._train.labels)
-        labels = known.indices(self._train.labels)
+        known, front = self.classes(survey, self._train.labels), self._front
+        numbered = config.data.classes is not None  # Then their order is the user's.
+        labels = known.indices(self._train.labels, numbered=numbered)
         known.check(labels, self._train.path, "are not trained on")
         about: dict[str, Any] = {"classes": list(known.names), "image": look._asdict()}
         how = config.model.tune or "head"
         save: Callable[[Path], None]
         if self._backbone is None:
-            model = _network(config.model.name, config.model.hidden, look, len(known))
+            model = _network(config.model.name, config.model.hidden, look, len(known), front)
             model = self.earlier.load(model) if self.earlier else model
-            about |= described(config.model)
-            save = partial(write_model, model, "images", described(config.model))
+            about |= described(config.model, front)
+            save = partial(write_model, model, "images", described(config.model, front))
         else:
             model, save = _backbone(self._backbone, known.names, look, how, config.model.lora_rank)
             about |= {
@@ -191,12 +199,20 @@ class Images(Kind):
             }
         blank = torch.zeros(1, 3, look.side, look.side)
         bound = pretrained.suited_bound(model, model(blank)) if self._backbone else 1.0
-        model.to(device)
+        trained = (model if front is None else model.get_submodule("network")).to(device)
 
         frozen = self._backbone and how == "head" and not config.data.augment and not config.training.loss
         head = _separable_head(model, look, device) if frozen else None
 
         def examples(loaded: _Loaded, targets: NDArray[np.int64]) -> Any:
+            if front is not None:
+                preparer, source = Preparer(front, self), lambda rows: look.inputs(loaded.pixels[rows])
+                rows = (
+                    preparer.training_rows(source, len(targets), survey)
+                    if loaded is self._train
+                    else preparer.rows(source, len(targets))
+                )
+                return TensorDataset(rows, torch.from_numpy(targets))
             if head is None:
                 return Examples(loaded.pixels, targets, look)
             return TensorDataset(self._features(model, head, loaded.pixels), torch.from_numpy(targets))
@@ -207,18 +223,23 @@ class Images(Kind):
         )
         train, test = self.split(augmented, labels >= 0, tested=labels != MISSING, held=plain)
         if self._test:
-            known.check(labels := known.indices(self._test.labels), self._test.path, "count as wrong")
+            labels = known.indices(self._test.labels, numbered=numbered)
+            known.check(labels, self._test.path, "count as wrong")
             test = labelled(examples(self._test, labels), labels)
         return Task(
-            model=model if head is None else head,
+            model=trained if head is None else head,
             loss=cross_entropy,
             scoring=by_accuracy(scores_and_labels, evaluation_batch(config.model, look.batch_size)),
             train=train,
             test=test,
             save=save,
-            learning_rate=min(pretrained.LEARNING_RATES[how], _RATE) if self._backbone else _RATE,
+            learning_rate=min(pretrained.LEARNING_RATES[how], _RATE)
+            if self._backbone
+            else None
+            if front
+            else _RATE,
             max_grad_norm=bound,
-            small=self._backbone is None or head is not None,
+            small=is_small(config.model.name) if self._backbone is None else head is not None,
             about=about,
         )
 
@@ -236,7 +257,13 @@ class Images(Kind):
     def predict(release: Release, request: Request) -> Iterator[list[Any]]:
         look, names = Look.of(release), release.classes()
         if "hidden" in release.about:
-            model = released(release, request, lambda name, hidden: _network(name, hidden, look, len(names)))
+            model = released(
+                release,
+                request,
+                lambda name, hidden: _network(
+                    name, hidden, look, len(names), front_in(release, 3, look.side)
+                ),
+            )
         else:
             model = _Scores(Pretrained.released(release).model(_JOB))
         found = pictures.unlabelled(Path(request.source), look.side, request.data.pixel_max)
@@ -251,7 +278,16 @@ class Images(Kind):
         return class_rows("image", names, scored())
 
 
-def _network(name: str, hidden: int, look: Look, outputs: int) -> nn.Module:
+def _check_front(config: Config, front: Front) -> None:
+    if config.data.augment:
+        raise UserError("data.augment is set, but features are made once for each image; clear either")
+    if not is_import_path(config.model.name):
+        behind(front, config.model.name, hidden=1, outputs=1)
+
+
+def _network(name: str, hidden: int, look: Look, outputs: int, front: Front | None) -> nn.Module:
+    if front is not None:
+        return behind(front, name, hidden=hidden, outputs=outputs)
     if is_import_path(name):
         return users_model(name, inputs=3 * look.side**2, outputs=outputs)
     return image_network(name, side=look.side, hidden=hidden, outputs=outputs)

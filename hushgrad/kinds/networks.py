@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hushgrad.errors import UserError
+from hushgrad.front import Front
 from hushgrad.imports import public_name
 from hushgrad.parsers import is_import_path
 from hushgrad.release import Release
@@ -16,8 +17,14 @@ from hushgrad.task import Request
 EVALUATION_BATCH = 1024
 
 
-def described(model: Model) -> dict[str, Any]:
-    return {"model": public_name(model.name), "hidden": model.hidden}
+def described(model: Model, front: Front | None = None) -> dict[str, Any]:
+    about = {"model": public_name(model.name), "hidden": model.hidden}
+    return about | {"front": front.about} if front else about
+
+
+def front_in(release: Release, colours: int, side: int) -> Front | None:
+    with release.reading():
+        return Front(colours, side, **release.about["front"]) if "front" in release.about else None
 
 
 def evaluation_batch(model: Model, size: int = EVALUATION_BATCH) -> int:

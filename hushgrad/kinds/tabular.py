@@ -20,7 +20,7 @@ from hushgrad.evaluation import Measure, Scoring, by_accuracy
 from hushgrad.files.places import train_and_test
 from hushgrad.files.records import SUFFIXES, with_header
 from hushgrad.kinds.networks import class_rows, described, evaluation_batch, released
-from hushgrad.models import check_name, classifier, cross_entropy, scores_and_labels, users_model
+from hushgrad.models import FLAT, check_name, classifier, cross_entropy, scores_and_labels, users_model
 from hushgrad.parsers import is_import_path
 from hushgrad.release import Release
 from hushgrad.results import write_model
@@ -32,8 +32,6 @@ from hushgrad.tables.table import Table
 from hushgrad.task import Kind, Request, Rows, Task, subset
 from hushgrad.unfinished import digest_of_file
 
-NETWORKS = ("linear", "mlp")
-
 _WORST_ERROR = 3.0  # In spreads of the target, on a held-out split.
 _BATCH_VALUES = 1 << 22
 
@@ -41,7 +39,7 @@ _BATCH_VALUES = 1 << 22
 class Tabular(Kind):
     def __init__(self, config: Config, earlier: Release | None) -> None:
         super().__init__(config, earlier)
-        check_name(config.model.name, "tabular", NETWORKS)
+        check_name(config.model.name, "tabular", FLAT)
         data, self._schema = config.data, schema_of(earlier) if earlier else None
         path, test_path = train_and_test(data, SUFFIXES, "people.csv")
         names = [column.name for column in self._schema.columns] if self._schema else None

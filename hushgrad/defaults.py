@@ -1,0 +1,36 @@
+"""The settings that a config leaves empty. They follow from public figures, so they cost no privacy."""
+
+import math
+
+from accountants import Gaussian, calibrate
+from accountants.calibration import steps_in
+from hushgrad.schema import Config
+
+_SMALLEST_BATCH = 32
+_FEWEST_STEPS, _MOST_STEPS, _MOST_EPOCHS = 200, 2000, 60
+_NOISE = 2.0  # Below this multiplier a step buys less for its cost, and above it batches only get slower.
+_SGD_RATE, _ADAM_REACH, _MOST_ADAM_RATE = 0.1, 0.3, 0.05
+
+
+def batch_and_steps(config: Config, units: int) -> tuple[int, int]:
+    """
+    >>> from hushgrad.config import load_config
+    >>> batch_and_steps(load_config("mnist", ["training.auto=true"]), 60_000)
+    (4191, 424)
+    """
+    training, privacy = config.training, config.privacy
+    if training.epochs is not None:
+        size = training.batch_size or min(max(round(4 * math.sqrt(units)), _SMALLEST_BATCH), units)
+        return size, steps_in(training.epochs, units=units, batch_size=min(size, units))
+    steps = min(max(round(math.sqrt(privacy.epsilon * units)), _FEWEST_STEPS), _MOST_STEPS)
+    # A long run is close to one Gaussian query with noise multiplier / (rate * root of steps).
+    whole = calibrate(Gaussian, epsilon=privacy.epsilon, delta=privacy.delta)
+    rate = min(_NOISE / whole / math.sqrt(steps), _MOST_EPOCHS / steps)
+    return training.batch_size or min(max(round(rate * units), _SMALLEST_BATCH), units), steps
+
+
+def learning_rate(optimizer: str, steps: int) -> float:
+    if optimizer == "sgd":
+        return _SGD_RATE
+    # Noise moves Adam's weights by the rate times the root of the steps, so that product is held level.
+    return float(f"{min(_ADAM_REACH / math.sqrt(steps), _MOST_ADAM_RATE):.2g}")
