@@ -1,4 +1,4 @@
-"""One run of ``hushgrad train`` in this process, for its accuracy and its time."""
+"""One run of ``hushgrad train`` or ``hushgrad pate`` in this process, for its accuracy and its time."""
 
 import contextlib
 import io
@@ -11,7 +11,8 @@ from unittest import mock
 from torch.utils.data import TensorDataset
 
 from hushgrad import data
-from hushgrad.config import load_config
+from hushgrad.config import load_config, load_pate_config
+from hushgrad.teaching.run import run
 from hushgrad.train import train
 
 
@@ -30,5 +31,6 @@ def trained(preset, settings=(), *, validation=False):
         stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         if validation:
             stack.enter_context(mock.patch("hushgrad.kinds.built_in.load_data", _validation_split))
-        train(load_config(preset, settings), Path(folder, "run"))
+        load, start = (load_pate_config, run) if preset.startswith("pate-") else (load_config, train)
+        start(load(preset, settings), Path(folder, "run"))
         return json.loads(Path(folder, "run/release/report.json").read_text()), time.perf_counter() - began

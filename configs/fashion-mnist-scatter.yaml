@@ -16,5 +16,5 @@ privacy:
 training:
   epochs: 40
   batch_size: 8192
-  learning_rate: 5
+  learning_rate: 8
   cooldown: 0.5

@@ -1,11 +1,12 @@
 # The model of Abadi et al. 2016: private PCA to 60 dimensions, then 1,000 ReLU units.
+# The batch and the steps are left to follow from epsilon.
 data:
   name: mnist
 features:
+  centre: true
   components: 60
   project: true
-  whitening: 0.5
-  share: 0.1
+  share: 0.05
 model:
   name: relu-mlp
   hidden: 1000
@@ -14,7 +15,5 @@ privacy:
   delta: 1e-5
   max_grad_norm: 1
 training:
-  epochs: 40
-  batch_size: 2048
-  optimizer: adam
+  learning_rate: 1.4
   cooldown: 0.7

@@ -1,4 +1,4 @@
-# A table in CSV, TSV or Parquet. Give data.path and data.target.
+# A table in CSV, TSV or Parquet. Give data.path and data.target. Nothing here is tuned.
 data:
   name: tabular
 model:
@@ -7,8 +7,6 @@ model:
 privacy:
   epsilon: 3
   delta: 1e-5
-  max_grad_norm: 1
 training:
-  epochs: 20
   optimizer: adam
   cooldown: 0.7

@@ -2,6 +2,8 @@
 
 import math
 
+from torch import nn
+
 from accountants import Gaussian, calibrate
 from accountants.calibration import steps_in
 from hushgrad.schema import Config
@@ -9,7 +11,8 @@ from hushgrad.schema import Config
 _SMALLEST_BATCH = 32
 _FEWEST_STEPS, _MOST_STEPS, _MOST_EPOCHS = 200, 2000, 60
 _NOISE = 2.0  # Below this multiplier a step buys less for its cost, and above it batches only get slower.
-_SGD_RATE, _ADAM_REACH, _MOST_ADAM_RATE = 0.1, 0.3, 0.05
+_SGD_RATE, _MOST_ADAM_RATE = 0.1, 0.05
+_ADAM_REACH, _OUTPUT_REACH = 0.3, 3.0
 
 
 def batch_and_steps(config: Config, units: int) -> tuple[int, int]:
@@ -29,8 +32,13 @@ def batch_and_steps(config: Config, units: int) -> tuple[int, int]:
     return training.batch_size or min(max(round(rate * units), _SMALLEST_BATCH), units), steps
 
 
-def learning_rate(optimizer: str, steps: int) -> float:
+def learning_rate(optimizer: str, steps: int, model: nn.Module) -> float:
     if optimizer == "sgd":
         return _SGD_RATE
     # Noise moves Adam's weights by the rate times the root of the steps, so that product is held level.
-    return float(f"{min(_ADAM_REACH / math.sqrt(steps), _MOST_ADAM_RATE):.2g}")
+    # A layer's output gathers the noise of all its inputs' weights, so a wide one gets less.
+    widths = [
+        math.prod(each.shape[1:]) for each in model.parameters() if each.requires_grad and each.dim() > 1
+    ]
+    reach = min(_ADAM_REACH, _OUTPUT_REACH / math.sqrt(max([1, *widths])))
+    return float(f"{min(reach / math.sqrt(steps), _MOST_ADAM_RATE):.2g}")

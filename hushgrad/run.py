@@ -58,7 +58,9 @@ class Run:
         training = self.config.training
         suggested = task.learning_rate if training.optimizer == "adam" else None
         return (
-            training.learning_rate or suggested or defaults.learning_rate(training.optimizer, self.plan.steps)
+            training.learning_rate
+            or suggested
+            or defaults.learning_rate(training.optimizer, self.plan.steps, task.model)
         )
 
     def optimizer(self, task: Task) -> torch.optim.Optimizer:

@@ -40,7 +40,7 @@ def main(config: Config) -> None:
         delta=config.privacy.delta,
         max_grad_norm=config.privacy.max_grad_norm or 1.0,
         units=config.privacy.units,
-        epochs=config.training.epochs,
+        epochs=config.training.epochs or 20,
         batch_size=config.training.batch_size or 256,
         seed=config.seed,
     )
