@@ -99,7 +99,7 @@ def record(path, name, accuracy):
 def measure(series, places, path, runs):
     """A round of every point at a time, so that a stopped run has them all. A baseline is run once."""
     for done in range(runs):
-        for each, epsilon in ((each, epsilon) for each in series for epsilon in each.epsilons):
+        for each, epsilon in ((one, value) for one in series for value in one.epsilons):
             name = each.name(epsilon)
             if len(read(path)[name]) > done or (done and epsilon == math.inf):
                 continue

@@ -167,6 +167,79 @@ def predict(
     predict(folder.expanduser(), request, out and out.expanduser(), overwrite=overwrite)
 
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+Findings = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write the figures and the ROC curve to DIR/private.")
+]
+Replace = Annotated[bool, typer.Option("--overwrite", help="Replace those files.")]
+
+
+@app.command(
+    short_help="Attack a run of your own config, for a lower bound on its epsilon.",
+    epilog="Example: hushgrad audit digits privacy.epsilon=4",
+)
+def audit(
+    source: Annotated[str, _source("train")] = DEFAULT_PRESET,
+    overrides: Overrides = None,
+    canaries: Annotated[str, typer.Option(help="gradient (white box) or data (black box).")] = "gradient",
+    count: Annotated[
+        int | None, typer.Option(min=10, max=10**6, help="Of canaries, or of trials for PATE.")
+    ] = None,
+    is_pate: Annotated[bool, typer.Option("--pate", help="The file is a config of hushgrad pate.")] = False,
+    out: Findings = None,
+    overwrite: Replace = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train once with canaries, and give a 95% lower bound on epsilon beside the claimed upper bound.
+
+    For a PATE config, attack its aggregator. The exit status is 1 if the claim is refuted. The results are
+    private, and no model is kept.
+    """
+    source, changes = _settings(source, overrides, DEFAULT_PATE_PRESET if is_pate else DEFAULT_PRESET)
+    is_pate = is_pate or source in presets("pate")
+    if canaries not in (("gradient",) if is_pate else ("gradient", "data")):
+        raise UserError(
+            f"--canaries is {canaries!r}; {'leave it out' if is_pate else 'use gradient or data'}"
+        )
+    if _among_ranks():
+        raise UserError("hushgrad audit uses one process; run it without torchrun")
+    config: Any = (load_pate_config if is_pate else load_config)(source, changes)
+
+    from hushgrad.audit import commands
+
+    output = commands.Output("audit", out and out.expanduser(), as_json, overwrite)
+    if is_pate:
+        raise typer.Exit(int(commands.audit_pate(config, output, count=count)))
+    raise typer.Exit(int(commands.audit(config, output, canaries=canaries, count=count)))
+
+
+@app.command(
+    short_help="Try to tell a released model's training rows from others.",
+    epilog="Example: hushgrad attack runs/digits --out runs/digits",
+)
+def attack(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run of hushgrad train.")],
+    overrides: Overrides = None,
+    out: Findings = None,
+    overwrite: Replace = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a loss-based membership attack, on the data that DIR/private/config.yaml names.
+
+    It also gives the gap between training and test accuracy. The results are private.
+    """
+    folder = folder.expanduser()
+    if not (saved := folder / "private/config.yaml").is_file():
+        raise UserError(
+            f"DIR is {folder}, which has no private/config.yaml; give the --out of a finished run"
+        )
+    config = load_config(saved, overrides or [])
+
+    from hushgrad.audit import commands
+
+    commands.attack(folder, config, commands.Output("attack", out and out.expanduser(), as_json, overwrite))
+
+
 _NOISE = typer.Option(
     "--noise-multiplier", "--sigma", help="The noise's standard deviation over the clipping bound."
 )
@@ -183,7 +256,6 @@ IsShuffled = Annotated[
 ]
 Delta = Annotated[float, typer.Option(help="Keep it well below 1 / units.")]
 Method = Annotated[str, typer.Option(help="The accountant. hushgrad compare lists them.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 
 @app.command(epilog="Example: hushgrad epsilon --noise-multiplier 4 --sample-rate 0.01 --steps 10000")

@@ -33,6 +33,7 @@ from hushgrad.teaching.models import export, learner, projection, scattered, wid
 from hushgrad.teaching.plan import Split, make_job, make_plan, split
 from hushgrad.teaching.tables import Tables
 from pate import plots
+from pate.aggregators import Aggregator
 from pate.analysis import ORDERS, private_epsilon
 
 UNFINISHED = "unfinished-teachers"
@@ -143,6 +144,12 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False) -> None:
     announce(report, out)
     if shared:
         print(f"Ledger: {shared.line()}.")
+
+
+def planned_aggregator(config: PateConfig) -> tuple[Aggregator, int]:
+    """With its noise filled in, and the number of teachers. Nothing is spent."""
+    prepared = _Prepared(config, None)
+    return prepared.start(dry=True)[0].curator.aggregator, prepared.teachers
 
 
 def _shared(config: PateConfig, out: Path | None) -> SharedLedger | None:

@@ -1,0 +1,140 @@
+"""The audit passes the real mechanisms, and catches each fault that is planted in them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import dpsgd.plan
+import pate
+from accountants import SecureRandom
+from dpsgd.batches import Batch
+from dpsgd.clipping.sums import ClippedSum
+from dpsgd.datasets import Reader
+from dpsgd.plan import Plan
+from hushgrad.audit import audit_aggregator, audit_training
+
+
+def audit(**changes):
+    model, tokens = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)), torch.randint(9, (100, 3))
+    settings = dict(epsilon=3.0, delta=1e-5, steps=20, batch_size=20, max_grad_norm=0.7, count=2000, seed=0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    loss = lambda model, batch: model(batch).square()  # noqa: E731
+    return audit_training(model, optimizer, tokens, loss, progress=False, **settings | changes)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        dict(clipping="per_layer"),
+        dict(clipping="automatic"),
+        dict(batch_size=100, steps=1),
+        dict(unit_ids=[f"person {i // 2}" for i in range(100)], views=2),
+        dict(physical_batch_size=50),
+    ],
+    ids=lambda changes: ", ".join(changes) or "plain",
+)
+def test_the_real_trainer_passes(changes):
+    found = audit(**changes)
+    assert 0.25 < found.epsilon_lower_bound < found.epsilon <= 3
+    assert (found.steps_refuted, found.refuted) == (False, False)
+
+
+def half_the_noise(patch):
+    real = dpsgd.plan.noised_share_
+    patch.setattr(dpsgd.plan, "noised_share_", lambda sums, std, **rest: real(sums, std=std / 2, **rest))
+
+
+def no_clipping(patch):
+    patch.setattr(ClippedSum, "_factors", lambda self, norms: torch.ones_like(norms))
+
+
+def clipping_each_token(patch):
+    real = Reader.read
+
+    def read(*arguments):
+        for batch in real(*arguments):
+            yield Batch.of(batch.nest(each.reshape(-1, 1) for each in batch.load()))
+
+    patch.setattr(Reader, "read", read)
+
+
+def the_same_noise_at_every_step(patch):
+    real = Plan.privatise_
+    patch.setattr(
+        Plan, "privatise_", lambda self, sums, rng, **rest: real(self, sums, SecureRandom(seed=1), **rest)
+    )
+
+
+def four_times_the_rate(patch):
+    real = Plan.sample
+    patch.setattr(
+        Plan, "sample", lambda self, *rest: real(replace(self, batch_size=4 * self.batch_size), *rest)
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "by_one_run"),
+    [
+        (half_the_noise, False),
+        (no_clipping, True),
+        (clipping_each_token, True),
+        (the_same_noise_at_every_step, False),
+        (four_times_the_rate, True),
+    ],
+)
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_planted_fault_is_caught(monkeypatch, plant, by_one_run, seed):
+    plant(monkeypatch)
+    found = audit(seed=seed)
+    assert found.refuted
+    assert found.steps_refuted
+    assert found.epsilon_lower_bound > found.epsilon or not by_one_run
+
+
+def test_the_command_fails_if_the_claim_is_refuted(run, monkeypatch):
+    half_the_noise(monkeypatch)
+    status, said, _ = run(
+        "audit", "digits", "privacy.epsilon=4", "training.epochs=3", "seed=0", "--count=2000"
+    )
+    assert (status, "REFUTED" in said) == (1, True)
+
+
+def test_data_canaries_show_what_a_model_memorises_and_that_noise_stops_it():
+    def found(**privacy):
+        model = nn.Linear(300, 4)
+        rows = torch.utils.data.TensorDataset(torch.randn(400, 300), torch.randint(4, (400,)))
+        settings = dict(delta=1e-5, steps=15, batch_size=200, max_grad_norm=1.0, canaries="data", seed=0)
+        loss = lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1])  # noqa: E731
+        optimizer = torch.optim.SGD(model.parameters(), lr=5)
+        return audit_training(model, optimizer, rows, loss, progress=False, **settings, **privacy)
+
+    private = found(epsilon=1.0)
+    assert found(noise_multiplier=0.0).epsilon_lower_bound > 1.5 > 1 > private.epsilon_lower_bound
+    assert (private.canaries, private.steps_refuted, private.refuted) == (200, None, False)
+
+
+AGGREGATORS = [
+    pate.LNMax(scale=4),
+    pate.GNMax(sigma=5),
+    pate.ConfidentGNMax(sigma=5, threshold=20, threshold_sigma=15),
+    pate.InteractiveGNMax(sigma=5, threshold=0, threshold_sigma=15),
+]
+
+
+@pytest.mark.parametrize("aggregator", AGGREGATORS, ids=lambda each: type(each).__name__)
+def test_each_aggregator_passes_and_is_caught_with_too_little_noise(aggregator, monkeypatch):
+    found = audit_aggregator(aggregator, num_teachers=50, trials=20_000, seed=0)
+    assert 0.05 < found.epsilon_lower_bound < found.epsilon
+    assert not found.refuted
+    real = type(aggregator)._unit_noise
+    monkeypatch.setattr(type(aggregator), "_unit_noise", lambda *arguments: real(*arguments) / 2)
+    assert audit_aggregator(aggregator, num_teachers=50, trials=20_000, seed=0).refuted
+
+
+def test_a_threshold_with_no_noise_is_caught(monkeypatch):
+    monkeypatch.setattr(pate.ConfidentGNMax, "_passes", lambda self, votes, *_: votes.max(axis=1) >= 40)
+    aggregator = pate.ConfidentGNMax(sigma=5, threshold=40)
+    assert audit_aggregator(aggregator, num_teachers=50, trials=1000, seed=0).refuted
