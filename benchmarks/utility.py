@@ -21,7 +21,8 @@ from accountants import durable
 from hushgrad.errors import UserError
 
 FORMAT_VERSION = 1
-UNTUNED, NOT_PRIVATE = ("training.auto=true",), ("privacy.enabled=false",)
+UNTUNED = ("training.auto=true",)
+NOT_PRIVATE = (*UNTUNED, "privacy.enabled=false")  # A preset's rate suits only its clipped gradients.
 TITLES = {
     "mnist": "MNIST",
     "fashion-mnist": "Fashion-MNIST",

@@ -4,6 +4,7 @@ data:
   classes: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
 features:
   name: scattering
+  normalise: orders
   centre: true
   components: 100
   whitening: 1.2
@@ -17,5 +18,5 @@ privacy:
 training:
   epochs: 40
   batch_size: 8192
-  learning_rate: 2
+  learning_rate: 3
   cooldown: 0.5

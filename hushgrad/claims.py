@@ -97,6 +97,7 @@ def settings(run: Run, task: Task) -> dict[str, Any]:
         "privacy.enabled": config.privacy.enabled,
     }
     unused |= {key: config.features == Preparation() for key in values if key.startswith("features.")}
+    unused |= {"features.normalise": config.features.name != "scattering"}
     unused |= {"features.share": not config.features.components} | {
         key: not config.privacy.enabled
         for key in values

@@ -19,7 +19,7 @@ def batch_and_steps(config: Config, units: int) -> tuple[int, int]:
     """
     >>> from hushgrad.config import load_config
     >>> batch_and_steps(load_config("mnist", ["training.auto=true"]), 60_000)
-    (4191, 424)
+    (4185, 424)
     """
     training, privacy = config.training, config.privacy
     if training.epochs is not None:

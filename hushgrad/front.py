@@ -22,6 +22,7 @@ from hushgrad.task import Kind
 Images = Callable[[slice], Tensor]  # Some rows, as (rows, colours, side, side) in [-1, 1].
 
 _GROUP = 3  # Channels that are normalised together, as in Tramer and Boneh 2021.
+_STRUCTURE = ("name", "normalise", "components", "project")
 _CHUNK = 1000
 _WIDEST_PCA = 4096  # Wider features are pooled first, since the cost is cubic.
 _WIDEST = 1 << 18
@@ -45,9 +46,11 @@ def front_of(settings: Preparation, colours: int, side: int) -> "Front | None":
             f"features.components is {settings.components}, and would be charged and not used; set "
             "features.project=true or features.whitening=0.5"
         )
+    if settings.name == "pixels" and settings.normalise != "groups":
+        raise UserError("features.normalise is set, but it applies to scattering; set features.name to that")
     if settings.name == "pixels" and not shares(settings):
         return None
-    front = Front(colours, side, name=settings.name, components=settings.components, project=settings.project)
+    front = Front(colours, side, **{key: getattr(settings, key) for key in _STRUCTURE})
     pooled = math.prod(front.shape) // front.pooling**2
     if settings.components and not settings.components <= pooled <= _WIDEST_PCA:
         fix = f"use at most {pooled}" if pooled <= _WIDEST_PCA else "lower data.image_size to a power of 2"
@@ -66,11 +69,13 @@ class Front(nn.Module):
     directions: Tensor
     gains: Tensor
 
-    def __init__(self, colours: int, side: int, *, name: str, components: int | None, project: bool) -> None:
+    def __init__(
+        self, colours: int, side: int, *, name: str, normalise: str, components: int | None, project: bool
+    ) -> None:
         super().__init__()
         if name not in ("pixels", "scattering") or not 0 <= (components or 0) <= _WIDEST_PCA:
             raise ValueError("features")
-        self.about = {"name": name, "components": components, "project": project}
+        self.about = dict(zip(_STRUCTURE, (name, normalise, components, project), strict=True))
         self.scattering, self.shape, self._project = None, (colours, side, side), project
         if name == "scattering":
             scales = 2 if side >= 16 else 1
@@ -95,10 +100,14 @@ class Front(nn.Module):
 
     def start(self, maps: Tensor) -> Tensor:
         """Rows of length at most 1, from the pixels or their scattering."""
-        if self.scattering is not None:
-            # The root evens out the wavelets' moduli, which have long tails.
-            maps = F.group_norm(maps.clamp(min=0).sqrt(), self.shape[0] // _GROUP)
-        return F.normalize(maps.flatten(1))
+        if (transform := self.scattering) is None:
+            return F.normalize(maps.flatten(1))
+        maps = maps.clamp(min=0).sqrt()  # The wavelets' moduli have long tails.
+        if self.about["normalise"] == "groups":
+            return F.normalize(F.group_norm(maps, self.shape[0] // _GROUP).flatten(1))
+        by_colour = maps.unflatten(1, (-1, transform.channels))
+        orders = by_colour.tensor_split([1, 1 + transform.scales * transform.angles], 2)
+        return F.normalize(torch.cat([F.layer_norm(each, each.shape[1:]) for each in orders], 2).flatten(1))
 
     def finish(self, rows: Tensor) -> Tensor:
         rows = rows - self.mean

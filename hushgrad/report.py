@@ -33,6 +33,7 @@ PUBLIC_KEYS = (
     "data.image_size",
     "data.augment",
     "features.name",
+    "features.normalise",
     "features.centre",
     "features.components",
     "features.project",

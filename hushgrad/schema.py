@@ -120,6 +120,7 @@ class Training:
 @dataclass(frozen=True, kw_only=True)
 class Preparation:
     name: str = _key(choice("pixels", "scattering"), "pixels", _PICTURES)
+    normalise: str = _key(choice("groups", "orders"), "groups", _PICTURES)
     centre: bool = _key(switch, False, _PICTURES)
     components: int | None = _key(integer(2, 4096), None, _PICTURES)
     project: bool = _key(switch, False, _PICTURES)

@@ -1,5 +1,6 @@
 """How far a language model has memorised a secret number (Carlini et al. 2019)."""
 
+import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -28,15 +29,16 @@ def exposure(model: Any, tokenizer: Any, prompt: str, secret: str) -> Exposure:
     digits = torch.tensor([each[-1] for each in endings], device=model.device)
     inputs, cache, training = digits.new_tensor([start]), None, model.training
     totals, greedy = torch.zeros(1, dtype=torch.float64), 0
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     model.eval()
     try:
         for place in range(len(secret)):
             if cache is not None:
                 cache.batch_repeat_interleave(10)
                 inputs = digits.repeat(10 ** (place - 1))[:, None]
-            output = model(input_ids=inputs, past_key_values=cache, use_cache=True)
+            output = model(input_ids=inputs, use_cache=True, **{name: cache})
             cache, steps = (
-                output.past_key_values,
+                output[name],
                 output.logits[:, -1].float().log_softmax(1)[:, digits].cpu(),
             )
             totals, greedy = (totals[:, None] + steps).flatten(), 10 * greedy + int(steps[greedy].argmax())

@@ -61,7 +61,7 @@ def audit_aggregator(
     if isinstance(aggregator, pate.ConfidentGNMax):
         firsts = np.arange(teachers // 2, teachers)
         tops = tested(np.stack([firsts, teachers - firsts], 1), student)
-        nearest = int(firsts[abs(tops - aggregator.threshold).argmin()])
+        nearest = int(firsts[abs(tops + 0.5 - aggregator.threshold).argmin()])  # One vote short of it.
         tallies.append(tally(nearest, lambda labels: labels != ABSTAINED))
     claim = compose(event for event, _ in aggregator.steps())
     verdict = judge(tallies, claim, delta, SIGNIFICANCE)

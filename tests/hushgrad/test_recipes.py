@@ -15,7 +15,7 @@ from accountants import Gaussian, Ledger, Poisson, epsilon
 from hushgrad import defaults, survey
 from hushgrad.config import load_config
 from hushgrad.files.cifar import CLASSES
-from hushgrad.front import Front
+from hushgrad.front import front_of
 from hushgrad.idx import read_idx
 from hushgrad.schema import Preparation
 from hushgrad.survey import Question, Survey, Terms
@@ -32,7 +32,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 def fitted(images, settings, noise=None, side=8):
-    front = Front(1, side, name=settings.name, components=settings.components, project=settings.project)
+    front = front_of(settings, 1, side)
     terms = noise and Terms({Question.MEAN: noise, Question.COMPONENTS: noise}, 0.0)
     ledger = noise and Ledger(epsilon=math.inf, delta=1e-5)
     rows = (
@@ -109,7 +109,7 @@ def test_a_warm_start_keeps_the_features_and_does_not_pay_for_them_again(train, 
 
 @pytest.mark.parametrize("name", ["mnist-scatter", "fashion-mnist-scatter"])
 def test_the_scattering_presets_learn(train, idx_folder, name):
-    without_pca = "features.components=", "features.whitening=0", "training.learning_rate=0.5"
+    without_pca = "features.components=", "features.whitening=0", "training.learning_rate=2"
     assert train(name, f"data.path={idx_folder}", *QUICK, *without_pca)["metrics"]["test_accuracy"] > 0.9
 
 
@@ -156,7 +156,12 @@ def test_cifar_is_the_same_from_its_archive_its_batches_arrays_and_folders(train
             Image.fromarray(image).save(folder / f"{i:02}.png")
     found = set()
     for i, path in enumerate(["cifar-10-binary.tar.gz", "unpacked", "keras.npz", "pair", "folders"]):
-        plain = "features.name=pixels", "training.batch_size=20", "training.epochs=1"
+        plain = (
+            "features.name=pixels",
+            "features.normalise=groups",
+            "training.batch_size=20",
+            "training.epochs=1",
+        )
         report = train("cifar10-scatter", f"data.path={path}", *plain, out=f"out{i}")
         found.add(
             (report["metrics"]["test_accuracy"], (here / f"out{i}/release/model.safetensors").read_bytes())
