@@ -116,7 +116,7 @@ def test_the_gpu_benchmark_runs_on_a_cpu(tmp_path):
     [
         "README.md",
         *(f"docs/{name}.md" for name in ("training", "long-runs", "accounting", "mechanisms", "pate")),
-        *(f"docs/{name}.md" for name in ("opacus", "frameworks")),
+        *(f"docs/{name}.md" for name in ("opacus", "frameworks", "auditing")),
     ],
 )
 def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):

@@ -109,8 +109,8 @@ def test_a_warm_start_keeps_the_features_and_does_not_pay_for_them_again(train, 
 
 @pytest.mark.parametrize("name", ["mnist-scatter", "fashion-mnist-scatter"])
 def test_the_scattering_presets_learn(train, idx_folder, name):
-    without_pca = "features.components=", "features.whitening=0", "training.learning_rate=2"
-    assert train(name, f"data.path={idx_folder}", *QUICK, *without_pca)["metrics"]["test_accuracy"] > 0.9
+    without_pca = "features.components=", "features.whitening=0", "training.epochs=10"
+    assert train(name, f"data.path={idx_folder}", *QUICK[::2], *without_pca)["metrics"]["test_accuracy"] > 0.9
 
 
 def cifar(count, seed):

@@ -104,9 +104,9 @@ def test_the_command_fails_if_the_claim_is_refuted(run, monkeypatch):
 
 def test_data_canaries_show_what_a_model_memorises_and_that_noise_stops_it():
     def found(**privacy):
-        model = nn.Linear(300, 4)
-        rows = torch.utils.data.TensorDataset(torch.randn(400, 300), torch.randint(4, (400,)))
-        settings = dict(delta=1e-5, steps=40, batch_size=200, max_grad_norm=1.0, canaries="data", seed=0)
+        model = nn.Linear(2000, 4)
+        rows = torch.utils.data.TensorDataset(torch.randn(400, 2000), torch.randint(4, (400,)))
+        settings = dict(delta=1e-5, steps=15, batch_size=200, max_grad_norm=1.0, canaries="data", seed=0)
         loss = lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1])  # noqa: E731
         optimizer = torch.optim.SGD(model.parameters(), lr=5)
         return audit_training(model, optimizer, rows, loss, progress=False, **settings, **privacy)
