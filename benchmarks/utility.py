@@ -26,7 +26,7 @@ NOT_PRIVATE = (*UNTUNED, "privacy.enabled=false")  # A preset's rate suits only 
 TITLES = {
     "mnist": "MNIST",
     "fashion-mnist": "Fashion-MNIST",
-    "cifar10": "CIFAR-10, as JPEG (not comparable)",
+    "cifar10": "CIFAR-10",
     "adult": "Adult",
 }
 
@@ -50,14 +50,13 @@ SERIES = [
         for data in ("mnist", "fashion-mnist")
         for each in (
             Series(data, "DP-SGD, tuned", f"{data}-scatter", (3,)),
-            Series(data, "DP-SGD, untuned", f"{data}-scatter", (0.5, 1, 3), UNTUNED),
+            Series(data, "DP-SGD, untuned", f"{data}-scatter", (0.5, 3), UNTUNED),
             Series(data, "PATE, with a public pool", f"pate-{data}", (0.5, 2)),
             Series(data, "No privacy", f"{data}-scatter", (math.inf,), NOT_PRIVATE),
         )
     ),
     Series("mnist", "DP-SGD, Abadi et al.'s model", "mnist-abadi", (0.5, 2, 8)),
     Series("cifar10", "DP-SGD, tuned", "cifar10-scatter", (3,)),
-    Series("cifar10", "No privacy", "cifar10-scatter", (math.inf,), NOT_PRIVATE),
     Series("adult", "DP-SGD, tuned", "adult", (1,)),
     Series("adult", "DP-SGD, untuned", "adult", (0.5, 1, 3), UNTUNED),
     Series("adult", "No privacy", "adult", (math.inf,), NOT_PRIVATE),

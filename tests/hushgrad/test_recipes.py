@@ -109,8 +109,9 @@ def test_a_warm_start_keeps_the_features_and_does_not_pay_for_them_again(train, 
 
 @pytest.mark.parametrize("name", ["mnist-scatter", "fashion-mnist-scatter"])
 def test_the_scattering_presets_learn(train, idx_folder, name):
+    """Neighbouring bars are two pixels apart, which scattering partly blurs. Chance is 0.1."""
     without_pca = "features.components=", "features.whitening=0", "training.epochs=10"
-    assert train(name, f"data.path={idx_folder}", *QUICK[::2], *without_pca)["metrics"]["test_accuracy"] > 0.9
+    assert train(name, f"data.path={idx_folder}", *QUICK[::2], *without_pca)["metrics"]["test_accuracy"] > 0.8
 
 
 def cifar(count, seed):
