@@ -234,6 +234,14 @@ def attack(
             f"DIR is {folder}, which has no private/config.yaml; give the --out of a finished run"
         )
     config = load_config(saved, overrides or [])
+    for key in (each.partition("=")[0].strip() for each in overrides or []):
+        if not key.startswith("data.") and key not in (
+            "model.name",
+            "training.loss",
+            "training.device",
+            "seed",
+        ):
+            raise UserError(f"{key} has no use in hushgrad attack, since the model is trained; remove it")
 
     from hushgrad.audit import commands
 

@@ -38,9 +38,11 @@ def shares(settings: Preparation) -> dict[Question, float]:
 
 def front_of(settings: Preparation, colours: int, side: int) -> "Front | None":
     """None if the network takes the images as they are."""
-    if settings.components is None and (settings.project or settings.whitening):
-        key = "project" if settings.project else "whitening"
-        raise UserError(f"features.{key} is set, but features.components is empty; set both, or neither")
+    for key in ("project", "whitening", "share") if settings.components is None else ():
+        if (value := getattr(settings, key)) != (usual := getattr(Preparation(), key)):
+            raise UserError(
+                f"features.{key} is {value}, but features.components is empty; set that, or use {usual}"
+            )
     if settings.components and not (settings.project or settings.whitening):
         raise UserError(
             f"features.components is {settings.components}, and would be charged and not used; set "

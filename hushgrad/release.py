@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from accountants import EpsilonDelta, Event, Gaussian, Poisson, compose, true_positive_rate
 from hushgrad.errors import UserError
 from hushgrad.report import FORMAT_VERSION
 
@@ -66,6 +67,19 @@ class Release:
             safetensors.SafetensorError,
         ) as error:
             raise UserError(f"{self.folder} is damaged ({error!r:.160}); copy it again") from None
+
+    def guarantee(self) -> Event | None:
+        """The event that limits an attacker most, of those that the report shows. None for a baseline."""
+        with self.reading():
+            if (privacy := self.json("report.json")["privacy"])["epsilon"] is None:
+                return None
+            whole = EpsilonDelta(privacy["epsilon"], privacy["delta"])
+            if privacy.get("epsilon_of_this_run") != privacy["epsilon"]:  # PATE's, or a warm start's.
+                return whole
+            step = Poisson(privacy["sample_rate"], Gaussian(privacy["noise_multiplier"]))
+            pairs = zip(privacy["purposes"], privacy["epsilons_alone"], strict=True)
+            others = [EpsilonDelta(cost, privacy["delta"]) for use, cost in pairs if use != "Training"]
+            return min(whole, compose([step * privacy["steps"], *others]), key=true_positive_rate)
 
     def classes(self) -> list[str]:
         with self.reading():

@@ -30,6 +30,7 @@ Mask = NDArray[np.bool_] | bool
 class Rows(NamedTuple):
     dataset: Any
     people: NDArray[np.intp] | None = None  # Each row's, if the unit is a person.
+    plain: Any = None  # The same rows without augmentation, if they can have any.
 
 
 @dataclass(kw_only=True)
@@ -124,6 +125,7 @@ class Kind(ABC):
             return Rows(subset(source, mask), self.units.of_row[mask] if self.units.people else None)
 
         train, source = rows(dataset, ~self.units.held & usable), dataset if held is None else held
+        train = train._replace(plain=subset(source, ~self.units.held & usable))
         return train, rows(source, self.units.held & tested) if self.units.holdout else None
 
 

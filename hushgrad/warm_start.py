@@ -65,13 +65,16 @@ def begin(config: Config) -> tuple[Config, Earlier | None]:
 
 def _features(config: Config, release: Release) -> Preparation:
     """The release's own are used as they were fitted, and are not charged again."""
-    ours, front = config.features, release.about.get("front")
-    if ours == Preparation(cache=ours.cache) or (front and all(vars(ours)[k] == v for k, v in front.items())):
-        settings = release.json("report.json")["settings"]
-        keys = {key: f"features.{key}" for key in vars(ours) if f"features.{key}" in settings}
-        theirs = {key: KEYS[name].metadata["parser"](str(settings[name])) for key, name in keys.items()}
-        return replace(Preparation(**theirs), cache=ours.cache)
-    raise UserError(f"features differ from those of {_FIELD}, which has {front or 'none'}; use its preset")
+    ours, settings = config.features, release.json("report.json")["settings"]
+    keys = {key: f"features.{key}" for key in vars(ours) if f"features.{key}" in settings}
+    theirs = {key: KEYS[name].metadata["parser"](str(settings[name])) for key, name in keys.items()}
+    released = replace(Preparation(**theirs), cache=ours.cache)
+    for key, value in vars(ours).items() if ours != Preparation(cache=ours.cache) else ():
+        if value != (then := getattr(released, key)):
+            raise UserError(
+                f"features.{key} is {value}, but {_FIELD} has {then}; set it to that, or train afresh"
+            )
+    return released
 
 
 def _check_data(config: Config, release: Release) -> None:

@@ -15,10 +15,10 @@ from typing import Any
 
 import transformers
 
-from accountants import EpsilonDelta
 from hushgrad.audit import exposure, membership_attack, plot_attacks
 from hushgrad.config import load_config
 from hushgrad.errors import UserError
+from hushgrad.release import Release
 from hushgrad.train import train
 
 ROWS = 300
@@ -92,7 +92,7 @@ def main(source: str, overrides: list[str], folder: Path) -> None:
     for name, attack in attacks.items():
         rate = attack.true_positive_rate(0.01)
         print(f"{name}: the loss attack has AUC {attack.auc:.2f}, and finds {rate:.1%} while accusing 1%.")
-    guarantee = EpsilonDelta(config.privacy.epsilon, config.privacy.delta)
+    guarantee = Release("the private run", folder / next(iter(attacks))).guarantee()
     plot_attacks(attacks, "secret_sharer.png", guarantee=guarantee)
 
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accountants import EpsilonDelta, Event, Ledger, durable, epsilon, true_positive_rate
+from accountants import Event, Ledger, durable, epsilon, true_positive_rate
 from accountants.statement import round_up
 from hushgrad.audit.membership import Attack, membership_attack, plot_attacks
 from hushgrad.audit.training import audit_training
@@ -114,7 +114,11 @@ def audit(config: Config, output: Output, *, canaries: str, count: int | None) -
     if attacked is not None:
         figures["attack"], more = _described(attacked, plan.event() if privacy.enabled else None, output)
         lines |= more
-    verdict = _VERDICTS[found.refuted] if privacy.enabled else "Nothing is claimed: this run had no noise."
+    verdict = (
+        _VERDICTS[found.refuted]
+        if privacy.enabled
+        else "Nothing is claimed: this run was clipped, and had no noise."
+    )
     output.give(figures, lines | {"Verdict": verdict, "Keep private": _PRIVATE})
     return found.refuted
 
@@ -134,6 +138,9 @@ def audit_pate(config: PateConfig, output: Output, *, count: int | None) -> bool
         "Claimed epsilon": f"{round_up(found.epsilon)} for one query, at delta {found.delta!r}",
         "Lower bound": f"{_down(found.epsilon_lower_bound)}, with 95% confidence, from {found.trials} trials",
     }
+    lines["Errors"] = (
+        f"{'fewer than' if found.refuted else 'as many as'} the charge's trade-off curve requires"
+    )
     output.give(asdict(found), lines | {"Verdict": _VERDICTS[found.refuted]})
     return found.refuted
 
@@ -141,9 +148,9 @@ def audit_pate(config: PateConfig, output: Output, *, count: int | None) -> bool
 def attack(folder: Path, config: Config, output: Output) -> None:
     """The release in ``folder``, against the training and test data of ``config``."""
     release = Release("DIR", folder)
+    claim = release.guarantee()
     with release.reading():
-        privacy = release.json("report.json")["privacy"]
-        claim = None if privacy["epsilon"] is None else EpsilonDelta(privacy["epsilon"], privacy["delta"])
+        diluted = release.json("report.json")["evaluation"]["data"] == "held-out"
     # A warm start loads the weights, the schema and the features as they were released.
     run = Run(replace(config, model=replace(config.model, warm_start=folder, warm_start_data="other")))
     task = run.task(Survey())
@@ -151,6 +158,10 @@ def attack(folder: Path, config: Config, output: Output) -> None:
         raise UserError(
             "data.test_path is empty, and which rows a run held out is secret; give rows that it never saw, "
             "or use hushgrad audit, which attacks a model of its own"
+        )
+    if diluted:
+        warnings.warn(
+            "the rows that the run held out count as members here, which weakens the attack", stacklevel=1
         )
     output.prepare()
     with run.running("the attack"):
@@ -164,7 +175,7 @@ def _attack(run: Run, task: Task) -> Attack:
     return membership_attack(
         task.model,
         task.loss,
-        task.train.dataset,
+        task.train.plain or task.train.dataset,
         task.test.dataset,
         correct=(lambda model, batch: task.scoring.score(model, batch)[:, 0]) if accuracy else None,
         seed=run.config.seed,

@@ -66,7 +66,8 @@ def audit_training(
 
     Each of ``count`` canaries is a unit that is included by its own coin. ``"gradient"`` canaries have a
     gradient far over the bound, and the attacker sees every update. ``"data"`` canaries are rows of
-    ``dataset`` with a wrong label, and the attacker sees only their losses before and after.
+    ``dataset`` with a wrong label, and the attacker sees only their losses before and after. With
+    ``ema_decay`` the model is left with the average, as it would be released.
 
     Privacy:
         The result is not noised, and the run is on no ledger. Publish neither it nor the model.
@@ -127,6 +128,10 @@ def audit_training(
         groups = _groups(model) if settings.get("clipping") == "per_layer" else 1
         probe.expect(batch_size=batch_size, noise_multiplier=noise, sample_rate=rate, groups=groups)
     trainer.fit(progress=progress)
+    with trainer.averaged():
+        released = copy.deepcopy(model.state_dict()) if settings.get("ema_decay") else None
+    if released is not None:
+        model.load_state_dict(released)
 
     step, steps_refuted = Poisson(rate, Gaussian(noise)), None
     if probe is not None:

@@ -16,7 +16,7 @@ from pate.histograms import Ints, tested
 class AggregatorAudit:
     epsilon: float  # What one query is charged.
     delta: float
-    epsilon_lower_bound: float  # For one query, with 95% confidence.
+    epsilon_lower_bound: float  # For one answer or one test of the threshold, with 95% confidence.
     trials: int
     refuted: bool  # Whether an answer tells the votes apart better than that charge allows.
 
@@ -42,6 +42,7 @@ def audit_aggregator(
     teachers = checks.whole("num_teachers", num_teachers, least=2)
     trials, rng = checks.whole("trials", trials, least=1, most=10**7), SecureRandom(seed=seed, stream="audit")
     caps: dict[str, Any] = {"answers": trials} if isinstance(aggregator, pate.ConfidentGNMax) else {}
+    caps |= {"confidence": 1.0} if isinstance(aggregator, pate.InteractiveGNMax) else {}
     aggregator = replace(aggregator, queries=trials, **caps)
     # A student that has no opinion, and so never answers in the teachers' place.
     student = np.full((1, 2), 0.5) if isinstance(aggregator, pate.InteractiveGNMax) else None
@@ -54,17 +55,24 @@ def audit_aggregator(
             range(trials), votes, student=None if student is None else student.repeat(trials, 0)
         )
 
-    def tally(first: int, fires: Any) -> Tally:
-        return Tally(int(fires(answers(first + 1)).sum()), trials, int(fires(answers(first)).sum()), trials)
+    def pair(first: int) -> tuple[Ints, Ints]:
+        return answers(first + 1), answers(first)
 
-    tallies = [tally(teachers // 2, lambda labels: labels == 0)]
+    # A run pays for its tests and its answers apart, so each is held to its own charge.
+    events = [event for event, _ in aggregator.steps()]
+    ahead, tied = (labels[labels != ABSTAINED] for labels in pair(teachers // 2))
+    tests = [(Tally(int((ahead == 0).sum()), len(ahead), int((tied == 0).sum()), len(tied)), events[-1])]
     if isinstance(aggregator, pate.ConfidentGNMax):
         firsts = np.arange(teachers // 2, teachers)
         tops = tested(np.stack([firsts, teachers - firsts], 1), student)
         nearest = int(firsts[abs(tops + 0.5 - aggregator.threshold).argmin()])  # One vote short of it.
-        tallies.append(tally(nearest, lambda labels: labels != ABSTAINED))
-    claim = compose(event for event, _ in aggregator.steps())
-    verdict = judge(tallies, claim, delta, SIGNIFICANCE)
+        above, below = (int((labels != ABSTAINED).sum()) for labels in pair(nearest))
+        tests.append((Tally(above, trials, below, trials), events[0]))
+    verdicts = [judge([tally], event, delta, SIGNIFICANCE / len(tests)) for tally, event in tests]
     return AggregatorAudit(
-        epsilon=epsilon(claim, delta=delta), delta=delta, trials=trials, **verdict._asdict()
+        epsilon=epsilon(compose(events), delta=delta),
+        delta=delta,
+        epsilon_lower_bound=max(each.epsilon_lower_bound for each in verdicts),
+        trials=trials,
+        refuted=any(each.refuted for each in verdicts),
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -184,6 +185,12 @@ class Images(Kind):
         numbered = config.data.classes is not None  # Then their order is the user's.
         labels = known.indices(self._train.labels, numbered=numbered)
         known.check(labels, self._train.path, "are not trained on")
+        if numbered and (places := labels[labels != known.indices(self._train.labels)]).size and places.min():
+            warnings.warn(
+                f"labels that are numbers count from 0 in data.classes, but none is 0, so {places.min()} is "
+                f"taken as {known.names[places.min()]!r}; check that",
+                stacklevel=1,
+            )
         about: dict[str, Any] = {"classes": list(known.names), "image": look._asdict()}
         how = config.model.tune or "head"
         save: Callable[[Path], None]

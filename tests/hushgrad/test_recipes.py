@@ -104,7 +104,7 @@ def test_a_warm_start_keeps_the_features_and_does_not_pay_for_them_again(train, 
     assert first["metrics"]["test_accuracy"] > 0.85
     assert Question.MEAN.value not in second["privacy"]["purposes"]
     assert second["settings"]["features.name"] == "scattering"
-    assert "features differ" in refusal("digits", "model.warm_start=out", "features.centre=true")
+    assert "features.name is pixels, but" in refusal("digits", "model.warm_start=out", "features.centre=true")
 
 
 @pytest.mark.parametrize("name", ["mnist-scatter", "fashion-mnist-scatter"])

@@ -6,6 +6,7 @@ import math
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -118,12 +119,33 @@ def test_the_attack_on_a_release(run, train):
     assert status == 0
     assert found["test_accuracy"] == pytest.approx(report["metrics"]["test_accuracy"])
     assert 0.4 < found["auc"] < 0.6
+    assert 0.1 < found["allowed_at_1_percent"] < 0.3
+
+
+def test_members_are_scored_as_the_others_are(run, train, here):
+    """A flip turns each class into the other."""
+    for name, count in (("seen", 200), ("unseen", 100)):
+        labels, images = torch.arange(count) % 2, torch.rand(count, 8, 8) / 4
+        images[labels == 0, :, 0] = images[labels == 1, :, -1] = 1
+        np.savez(here / f"{name}.npz", x=images, y=labels)
+    data = "data.path=seen.npz", "data.test_path=unseen.npz", "data.classes=a,b", "data.image_size=8"
+    train("images", *data, "model.name=linear", "training.epochs=5")
+    assert abs(json.loads(run("attack", "out", "data.augment=flip", "--json")[1])["accuracy_gap"]) < 0.1
+
+
+def test_the_audit_attacks_the_average_that_would_be_released(run):
+    def accuracy(*settings):
+        said = run("audit", "digits", "training.epochs=1", "seed=1", "--count=10", "--json", *settings)[1]
+        return json.loads(said)["attack"]["train_accuracy"]
+
+    assert accuracy("training.ema_decay=0.99") < accuracy()
 
 
 def test_mistakes(refusal, train, people):
     people()
     train("tabular", "data.path=people.csv", "data.target=income", "training.epochs=1")
     assert "data.test_path is empty" in refusal("out", command="attack")
+    assert "has no use in hushgrad attack" in refusal("out", "privacy.epsilon=1", command="attack")
     assert "no private/config.yaml" in refusal("nowhere", command="attack")
     assert "use gradient or data" in refusal("digits", "--canaries=both", command="audit")
     assert "from 10 to the 1437 rows" in refusal("digits", "--canaries=data", "--count=5000", command="audit")

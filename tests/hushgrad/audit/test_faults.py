@@ -134,7 +134,10 @@ def test_each_aggregator_passes_and_is_caught_with_too_little_noise(aggregator, 
     assert audit_aggregator(aggregator, num_teachers=50, trials=20_000, seed=0).refuted
 
 
-def test_a_threshold_with_no_noise_is_caught(monkeypatch):
-    monkeypatch.setattr(pate.ConfidentGNMax, "_passes", lambda self, votes, *_: votes.max(axis=1) >= 40)
-    aggregator = pate.ConfidentGNMax(sigma=5, threshold=40)
-    assert audit_aggregator(aggregator, num_teachers=50, trials=1000, seed=0).refuted
+def test_a_threshold_with_too_little_noise_is_caught(monkeypatch):
+    real = pate.ConfidentGNMax._passes
+    monkeypatch.setattr(
+        pate.ConfidentGNMax, "_passes", lambda self, *rest: real(replace(self, threshold_sigma=6), *rest)
+    )
+    aggregator = pate.ConfidentGNMax(sigma=5, threshold=40, threshold_sigma=15)
+    assert audit_aggregator(aggregator, num_teachers=50, trials=40_000, seed=0).refuted
