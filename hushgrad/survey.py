@@ -29,7 +29,9 @@ class Question(Enum):
     COMPONENTS = "The principal components of the features"
 
 
-_WEIGHTS = dict(zip(Question, (2, 3, 2, 1, 1, 1), strict=False))  # The last two have shares of their own.
+SCHEMA = tuple(Question)[:6]  # The others have shares of their own.
+
+_WEIGHTS = dict(zip(SCHEMA, (2, 3, 2, 1, 1, 1), strict=True))
 _NAMING = (Question.CLASSES, Question.CATEGORIES, Question.SPELLING)
 _DELTA_SHARE = 1 / 30  # For each of those.
 _LEAST_SHARE, _MOST_SHARE = 0.02, 0.25

@@ -1,6 +1,7 @@
 """Plant made-up secrets in text, fine-tune with and without privacy, and try to get them back.
 
-python scripts/secret_sharer.py language-model training.epochs=8 training.batch_size=32
+python scripts/secret_sharer.py language-model training.epochs=8 training.batch_size=32 \\
+    training.learning_rate=0.003
 
 Each secret is one person's, who wrote it in one row or in many. Give data.path, a file with a text on each
 line, to plant them in your own. It writes secret_sharer.png.

@@ -10,7 +10,7 @@ import pytest
 from accountants import Ledger, SecureRandom, epsilon
 from accountants.mechanisms import selection
 from hushgrad.schema import Budget, Data
-from hushgrad.survey import Question, Survey, Terms
+from hushgrad.survey import SCHEMA, Question, Survey, Terms
 from hushgrad.tables.columns import Category, Number
 from hushgrad.tables.learning import Learner
 from hushgrad.tables.table import Table
@@ -83,7 +83,7 @@ def test_a_person_with_many_odd_rows_moves_one_count_of_each_column(tmp_path):
     for columns in (base, {name: [*theirs[name], *values] for name, values in base.items()}):
         seen.append([])
         learnt(tmp_path, columns, survey=Watched, count=900, epsilon=8, unit="id")
-    assert len(seen[1]) == len(Question)
+    assert len(seen[1]) == len(SCHEMA)
     moves = [
         [((a - b) + (b - a)).total() for a, b in zip(*pair, strict=True)] for pair in zip(*seen, strict=True)
     ]
@@ -133,7 +133,7 @@ def test_one_common_class_is_set_against_the_rest(tmp_path):
 
 def test_the_share_is_one_of_precision():
     budget = Budget(epsilon=2, delta=1e-5, schema_share=0.9)
-    terms = Terms.make(list(Question), budget, units=10, columns=3)
+    terms = Terms.make(SCHEMA, budget, units=10, columns=3)
     assert 1.8 < epsilon(terms.event, delta=1e-5) < 2
     shares = [
         Terms.make([Question.TYPES], Budget(epsilon=2, delta=1e-5), units=n, columns=9) for n in (10, 10**9)
