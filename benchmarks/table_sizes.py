@@ -28,7 +28,7 @@ def measure(rows: int) -> tuple[float, float]:
     """Seconds, and the peak of resident memory in MB, which counts the mapped rows too."""
     with tempfile.TemporaryDirectory() as folder:
         write_table(table := Path(folder, "table.csv"), rows)
-        settings = [f"data.path={table}", "data.target=label", "--out", f"{folder}/out"]
+        settings = [f"data.path={table}", "data.target=label", "training.epochs=20", "--out", f"{folder}/out"]
         began = time.perf_counter()
         command = [sys.executable, "-m", "hushgrad", "train", "tabular", *settings]
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:

@@ -9,7 +9,8 @@ from accountants.calibration import steps_in
 from hushgrad.schema import Config
 
 _SMALLEST_BATCH = 32
-_FEWEST_STEPS, _MOST_STEPS, _MOST_EPOCHS = 200, 2000, 60
+_FEWEST_STEPS, _MOST_STEPS = 200, 2000
+_MOST_EPOCHS, _MOST_EPOCHS_IF_LARGE, _ENOUGH_EXAMPLES = 60, 20, 2e7
 _NOISE = 2.0  # Below this multiplier a step buys less for its cost, and above it batches only get slower.
 _SGD_RATE, _MOST_ADAM_RATE = 0.1, 0.05
 _ADAM_REACH, _OUTPUT_REACH = 0.3, 3.0
@@ -28,7 +29,8 @@ def batch_and_steps(config: Config, units: int) -> tuple[int, int]:
     steps = min(max(round(math.sqrt(privacy.epsilon * units)), _FEWEST_STEPS), _MOST_STEPS)
     # A long run is close to one Gaussian query with noise multiplier / (rate * root of steps).
     whole = calibrate(Gaussian, epsilon=privacy.epsilon, delta=privacy.delta)
-    rate = min(_NOISE / whole / math.sqrt(steps), _MOST_EPOCHS / steps)
+    epochs = min(max(_ENOUGH_EXAMPLES / units, _MOST_EPOCHS_IF_LARGE), _MOST_EPOCHS)
+    rate = min(_NOISE / whole / math.sqrt(steps), epochs / steps)
     return training.batch_size or min(max(round(rate * units), _SMALLEST_BATCH), units), steps
 
 

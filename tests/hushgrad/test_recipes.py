@@ -4,10 +4,13 @@ import io
 import math
 import tarfile
 
+import corrected_adam
 import numpy as np
+import presets
 import pytest
 import torch
 import torch.nn.functional as F
+import utility
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -244,3 +247,31 @@ def test_the_rule_gives_a_plan_at_any_size_and_budget(units, budget):
     assert min(32, units) <= size <= units
     assert 200 <= steps <= 2000
     assert size == min(32, units) or steps * size / units < 60.5
+
+
+def test_the_benchmark_of_accuracy_goes_on_from_where_it_was_stopped(idx_folder, here, monkeypatch, capsys):
+    asked = []
+
+    def trained(preset, settings):
+        asked.append(settings[0])
+        if len(asked) == 2:
+            raise KeyboardInterrupt
+        return presets.trained(preset, [*settings, "training.epochs=1"])
+
+    monkeypatch.setattr(utility, "trained", trained)
+    monkeypatch.setattr("sys.argv", ["", "--only", "mnist-abadi", "--runs=1", f"--mnist={idx_folder}"])
+    for rows in (1, 3):
+        utility.main()
+        assert capsys.readouterr().out.count("| 1 |") == rows
+    assert asked == [f"privacy.epsilon={each}" for each in (0.5, 2, 2, 8)]
+    assert (here / "utility.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmarks_corrected_adam_is_adam_where_there_is_no_noise():
+    ours, theirs = (torch.ones(3, requires_grad=True) for _ in range(2))
+    optimizers = corrected_adam.CorrectedAdam([ours], 0.1, 0.0, 0.1), torch.optim.Adam([theirs], 0.1)
+    for grad in torch.randn(5, 3):
+        ours.grad = theirs.grad = grad
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
