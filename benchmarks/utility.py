@@ -50,7 +50,7 @@ SERIES = [
         for data in ("mnist", "fashion-mnist")
         for each in (
             Series(data, "DP-SGD, tuned", f"{data}-scatter", (3,)),
-            Series(data, "DP-SGD, untuned", f"{data}-scatter", (0.5, 3), UNTUNED),
+            Series(data, "DP-SGD, untuned", f"{data}-scatter", (0.5, 1, 3), UNTUNED),
             Series(data, "PATE, with a public pool", f"pate-{data}", (0.5, 2)),
             Series(data, "No privacy", f"{data}-scatter", (math.inf,), NOT_PRIVATE),
         )
