@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from accountants import checks
+from accountants import Ledger, checks
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -19,6 +19,13 @@ def check_optimizer(optimizer: object) -> None:
             f"optimizer is {type(optimizer).__name__}, which needs more than a dense gradient; "
             "use one such as SGD or Adam"
         )
+
+
+def check_delta(delta: float | None, ledger: object) -> float:
+    """The ledger's, if there is one and no other is given."""
+    if ledger is not None and not isinstance(ledger, Ledger):
+        raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+    return checks.positive_delta(ledger.delta if delta is None and ledger is not None else delta)
 
 
 def check_interval(checkpoint: object, every: object) -> int | None:

@@ -211,11 +211,8 @@ class Progress:
         if problem := data.difference(other["data"]):
             return f"dataset is not the same ({problem})"
         for name, theirs in other["terms"].items():
-            if (ours := self._terms[name]) != theirs:
-                flag = isinstance(ours, bool)
-                return (
-                    f"{name} is {'new' if ours else 'missing'}" if flag else f"{name} is {ours}, not {theirs}"
-                )
+            if problem := changed_term(name, self._terms[name], theirs):
+                return problem
         if self._ranks.leads and runs.in_a_file(self.ledger) != other["ledger_in_a_file"]:
             return f"its ledger was {'in a file' if other['ledger_in_a_file'] else 'in memory'}"
         return self._learner.difference(other)
@@ -233,6 +230,11 @@ class Progress:
             self.save()
         with self._folder.writing():
             return self._run.start(self._before)
+
+
+def changed_term(name: str, ours: Any, theirs: Any) -> str | None:
+    change = ("new" if ours else "missing") if isinstance(ours, bool) else f"{ours}, not {theirs}"
+    return None if ours == theirs else f"{name} is {change}"
 
 
 def _has_a_home(ledger: Ledger) -> bool:

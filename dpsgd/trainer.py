@@ -143,11 +143,7 @@ class Trainer:
             )
         if self._units.count == 0 and units is None:
             raise ValueError("dataset is empty; it needs at least one row")
-        if ledger is not None and not isinstance(ledger, Ledger):
-            raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
-        if delta is None and ledger is not None:
-            delta = ledger.delta
-        delta = checks.positive_delta(delta)
+        delta = arguments.check_delta(delta, ledger)
         self._seed = None if seed is None else checks.whole("seed", seed, least=0)
         self._physical_batch_size = check_physical_batch_size(physical_batch_size)
         plan = Plan.make(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hushgrad.errors import UserError
 from hushgrad.features import scatter
 from hushgrad.files.spool import Spool
-from hushgrad.scattering import Scattering
+from hushgrad.scattering import Scattering, scales_for
 from hushgrad.schema import Preparation
 from hushgrad.survey import Question, Survey
 from hushgrad.task import Kind
@@ -80,7 +80,7 @@ class Front(nn.Module):
         self.about = dict(zip(_STRUCTURE, (name, normalise, components, project), strict=True))
         self.scattering, self.shape, self._project = None, (colours, side, side), project
         if name == "scattering":
-            scales = 2 if side >= 16 else 1
+            scales = scales_for(side)
             with torch.device("cpu"):
                 self.scattering = Scattering(side, side, scales=scales)
             self.shape = (colours * self.scattering.channels, side >> scales, side >> scales)

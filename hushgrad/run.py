@@ -78,6 +78,23 @@ class Run:
             optimizer, lambda step: min(1.0, (1 - step / steps) / cooldown)
         )
 
+    def trainer_settings(self, task: Task, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Those that training and an audit of it must share."""
+        config, plan = self.config, self.plan
+        return dict(
+            noise_multiplier=plan.noise_multiplier,
+            clipping=config.privacy.clipping,
+            unit_ids=task.train.people,
+            rows_per_unit=config.data.rows_per_unit,
+            units=plan.units,
+            steps=plan.steps,
+            batch_size=plan.batch_size,
+            scheduler=self.scheduler(optimizer),
+            views=config.training.views,
+            physical_batch_size=config.training.physical_batch_size,
+            ema_decay=config.training.ema_decay,
+        )
+
     def scores(self, task: Task, dataset: Any) -> Floats:
         guarded = self.has_users_code and self.config.privacy.enabled
         return score_rows(task.model, task.scoring, dataset, guarded=guarded, seed=self.config.seed)

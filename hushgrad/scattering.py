@@ -11,6 +11,10 @@ from accountants import checks
 _WIDTH, _FREQUENCY = 0.8, 0.75 * math.pi  # Of the finest wavelet, in pixels.
 
 
+def scales_for(side: int) -> int:
+    return 2 if side >= 16 else 1
+
+
 class Scattering(nn.Module):
     """Local averages of an image, of its wavelet moduli, and of their wavelet moduli.
 

@@ -147,7 +147,7 @@ def _ledger(config: Config) -> Ledger:
 def _trainer(
     run: Run, task: Task, ledger: Ledger, max_grad_norm: float, seed: int | None, **options: Any
 ) -> _Trainer:
-    config, plan, optimizer = run.config, run.plan, run.optimizer(task)
+    config, optimizer = run.config, run.optimizer(task)
     suits_graphs = (
         run.device.type == "cuda" and task.small and not (run.has_users_code or run.kind.units.people)
     )
@@ -156,21 +156,11 @@ def _trainer(
         optimizer,
         task.train.dataset,
         task.loss,
-        noise_multiplier=plan.noise_multiplier,
+        **run.trainer_settings(task, optimizer),
         ledger=ledger,
         max_grad_norm=max_grad_norm,
-        clipping=config.privacy.clipping,
-        unit_ids=task.train.people,
-        rows_per_unit=config.data.rows_per_unit,
-        units=plan.units,
-        steps=plan.steps,
-        batch_size=plan.batch_size,
-        scheduler=run.scheduler(optimizer),
-        views=config.training.views,
-        physical_batch_size=config.training.physical_batch_size,
         cuda_graphs=suits_graphs if config.training.cuda_graphs is None else config.training.cuda_graphs,
         seed=seed,
-        ema_decay=config.training.ema_decay,
         rank_timeout=config.training.rank_timeout,
         data_id="compared by the memo",
         **options,

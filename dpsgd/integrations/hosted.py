@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from accountants import Ledger, Statement, checks, runs, storage
 from accountants.runs import Start
+from dpsgd.arguments import check_delta
 from dpsgd.checkpoints import Folder
 from dpsgd.clipping.engine import check_physical_batch_size
 from dpsgd.clipping.sums import check_clipping
@@ -16,7 +17,7 @@ from dpsgd.errors import CheckpointError, reason
 from dpsgd.fingerprints import Data
 from dpsgd.integrations.examples import Examples
 from dpsgd.plan import Plan
-from dpsgd.progress import Progress
+from dpsgd.progress import Progress, changed_term
 from dpsgd.trainer import Trainer
 
 FORMAT, FORMAT_VERSION = "hushgrad privacy state", 1
@@ -46,9 +47,7 @@ class Hosted:
         physical_batch_size: int | None,
     ) -> None:
         checks.exactly_one(epsilon=epsilon, noise_multiplier=noise_multiplier)
-        if ledger is not None and not isinstance(ledger, Ledger):
-            raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
-        delta = checks.positive_delta(ledger.delta if delta is None and ledger is not None else delta)
+        delta = check_delta(delta, ledger)
         if epsilon is None:
             noise_multiplier = checks.non_negative("noise_multiplier", noise_multiplier)
         else:
@@ -77,7 +76,7 @@ class Hosted:
                 home = "in a file" if state["ledger_in_a_file"] else "in memory"
                 raise ValueError(f"its ledger was {home}; give the same one")
             for name in ("epsilon", "delta"):
-                if problem := _change(name, self._terms[name], state["terms"][name]):
+                if problem := changed_term(name, self._terms[name], state["terms"][name]):
                     raise ValueError(f"{problem}; make it as it was")
             runs.restore(self.ledger, storage.parse(state["ledger"], "of the checkpoint"), None)
         except ValueError as error:
@@ -172,7 +171,7 @@ class Hosted:
         changed = {
             name: problem
             for name, value in (terms | {"seed": self._seed is not None}).items()
-            if (problem := _change(name, value, earlier["terms"][name]))
+            if (problem := changed_term(name, value, earlier["terms"][name]))
         }
         if last_step > earlier["last_step"]:
             changed["steps"] = f"it was planned for {earlier['last_step']} steps, not {last_step}"
@@ -243,11 +242,6 @@ class _Handover(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-def _change(name: str, ours: Any, theirs: Any) -> str | None:
-    change = ("new" if ours else "missing") if isinstance(ours, bool) else f"{ours}, not {theirs}"
-    return None if ours == theirs else f"{name} is {change}"
 
 
 def _checked(state: Any) -> State:

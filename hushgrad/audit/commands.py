@@ -63,7 +63,7 @@ class Output(NamedTuple):
 def audit(config: Config, output: Output, *, canaries: str, count: int | None) -> bool:
     """Whether the claim is refuted."""
     output.check()
-    privacy, training, run = config.privacy, config.training, Run(config)
+    privacy, run = config.privacy, Run(config)
     if privacy.ledger is not None:
         warnings.warn("an audit is not charged to privacy.ledger, so publish none of it", stacklevel=1)
     plan, seed = run.plan, run.config.seed
@@ -81,19 +81,9 @@ def audit(config: Config, output: Output, *, canaries: str, count: int | None) -
             task.loss,
             canaries=canaries,
             count=count,
-            noise_multiplier=plan.noise_multiplier,
+            **run.trainer_settings(task, optimizer),
             delta=privacy.delta,
             max_grad_norm=task.max_grad_norm,
-            clipping=privacy.clipping,
-            unit_ids=task.train.people,
-            rows_per_unit=config.data.rows_per_unit,
-            units=plan.units,
-            steps=plan.steps,
-            batch_size=plan.batch_size,
-            scheduler=run.scheduler(optimizer),
-            views=training.views,
-            physical_batch_size=training.physical_batch_size,
-            ema_decay=training.ema_decay,
             seed=seed,
         )
         attacked = (

@@ -128,9 +128,9 @@ def audit_training(
         groups = _groups(model) if settings.get("clipping") == "per_layer" else 1
         probe.expect(batch_size=batch_size, noise_multiplier=noise, sample_rate=rate, groups=groups)
     trainer.fit(progress=progress)
-    with trainer.averaged():
-        released = copy.deepcopy(model.state_dict()) if settings.get("ema_decay") else None
-    if released is not None:
+    if settings.get("ema_decay"):
+        with trainer.averaged():
+            released = copy.deepcopy(model.state_dict())
         model.load_state_dict(released)
 
     step, steps_refuted = Poisson(rate, Gaussian(noise)), None

@@ -233,6 +233,7 @@ class Images(Kind):
             labels = known.indices(self._test.labels, numbered=numbered)
             known.check(labels, self._test.path, "count as wrong")
             test = labelled(examples(self._test, labels), labels)
+        rate = min(pretrained.LEARNING_RATES[how], _RATE) if self._backbone else _RATE
         return Task(
             model=trained if head is None else head,
             loss=cross_entropy,
@@ -240,11 +241,7 @@ class Images(Kind):
             train=train,
             test=test,
             save=save,
-            learning_rate=min(pretrained.LEARNING_RATES[how], _RATE)
-            if self._backbone
-            else None
-            if front
-            else _RATE,
+            learning_rate=rate if front is None else None,
             max_grad_norm=bound,
             small=is_small(config.model.name) if self._backbone is None else head is not None,
             about=about,

@@ -20,14 +20,14 @@ from hushgrad.errors import UserError
 from hushgrad.features import scatter
 from hushgrad.models import choose_device, classifier
 from hushgrad.report import FORMAT_VERSION
-from hushgrad.scattering import Scattering
+from hushgrad.scattering import Scattering, scales_for
 from hushgrad.schema import Features, Learner, PateConfig
 from hushgrad.tables.columns import Schema
 from hushgrad.teaching.estimators import FLOOR, GROUP, Projection, SphereKernel
 
 
 def scattered(images: Tensor, *, cache: bool) -> NDArray[np.float32]:
-    return scatter((images + 1) / 2, scales=_scales(images.shape[-1]), cache=cache)
+    return scatter((images + 1) / 2, scales=scales_for(images.shape[-1]), cache=cache)
 
 
 def width(config: PateConfig) -> int:
@@ -151,16 +151,12 @@ def _assemble(about: dict[str, Any]) -> nn.Sequential:
     return nn.Sequential(parts)
 
 
-def _scales(side: int) -> int:
-    return 2 if side >= 16 else 1
-
-
 class _Scattered(nn.Module):
     def __init__(self, side: int) -> None:
         super().__init__()
         with torch.device("cpu"):
-            self.transform = Scattering(side, side, scales=_scales(side))
-        self.width = self.transform.channels * (side >> _scales(side)) ** 2
+            self.transform = Scattering(side, side, scales=scales_for(side))
+        self.width = self.transform.channels * (side >> scales_for(side)) ** 2
 
     def forward(self, images: Tensor) -> Tensor:
         return F.group_norm(self.transform((images + 1) / 2), self.transform.channels // GROUP, eps=FLOOR)
