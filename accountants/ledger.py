@@ -276,6 +276,12 @@ class Ledger:
         return f"<Ledger: epsilon {round_up(self.epsilon())} of {self.budget:g} at delta {self.delta:g}>"
 
 
+def check_ledger(ledger: object) -> Ledger:
+    if not isinstance(ledger, Ledger):
+        raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+    return ledger
+
+
 def _resolved(path: str | os.PathLike[str]) -> Path:
     """Through any link, so that every program takes the same lock."""
     if not isinstance(path, str | os.PathLike):

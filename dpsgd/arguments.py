@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from accountants import Ledger, checks
+from accountants.ledger import check_ledger
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -21,10 +22,10 @@ def check_optimizer(optimizer: object) -> None:
         )
 
 
-def check_delta(delta: float | None, ledger: object) -> float:
+def check_delta(delta: float | None, ledger: Ledger | None) -> float:
     """The ledger's, if there is one and no other is given."""
-    if ledger is not None and not isinstance(ledger, Ledger):
-        raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+    if ledger is not None:
+        check_ledger(ledger)
     return checks.positive_delta(ledger.delta if delta is None and ledger is not None else delta)
 
 

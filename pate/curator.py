@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from accountants import BudgetExceeded, Event, Ledger, SecureRandom, Statement, checks, compose
 from accountants import epsilon as epsilon_of
-from accountants.ledger import Reservation
+from accountants.ledger import Reservation, check_ledger
 from accountants.statement import round_up
 from pate import analysis, rows
 from pate.aggregators import ABSTAINED, Aggregator, ConfidentGNMax, InteractiveGNMax, LNMax
@@ -65,8 +65,8 @@ class Curator:
     ) -> None:
         if not isinstance(aggregator, Aggregator):
             raise TypeError(f"aggregator is {aggregator!r}; it must be one such as pate.GNMax(queries=100)")
-        if ledger is not None and not isinstance(ledger, Ledger):
-            raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
+        if ledger is not None:
+            check_ledger(ledger)
         if release is not None and not isinstance(release, SmoothRelease):
             raise TypeError(f"release is {release!r}; it must be a pate.analysis.SmoothRelease")
         if release is not None and isinstance(aggregator, LNMax):

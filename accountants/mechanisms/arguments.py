@@ -9,7 +9,7 @@ import numpy as np
 from accountants import checks
 from accountants.calibration import calibrate
 from accountants.events import Event, Gaussian
-from accountants.ledger import Ledger
+from accountants.ledger import Ledger, check_ledger
 from accountants.losses import Floats
 from accountants.randomness import SecureRandom
 
@@ -21,7 +21,7 @@ def charge(event: Event, ledger: Ledger, rng: SecureRandom | None) -> SecureRand
     if rng is not None and not isinstance(rng, SecureRandom):
         raise TypeError(f"rng is a {type(rng).__name__}; it must be an accountants.SecureRandom, or left out")
     rng = rng or SecureRandom()
-    _ledger(ledger).spend(event, seeded=rng.seeded)
+    check_ledger(ledger).spend(event, seeded=rng.seeded)
     return rng
 
 
@@ -40,7 +40,7 @@ def laplace_multiplier(epsilon: float) -> float:
 def gaussian_multiplier(noise_multiplier: float | None, epsilon: float | None, ledger: Ledger) -> float:
     """``epsilon`` is what this query would cost by itself, at the ledger's delta."""
     checks.exactly_one(epsilon=epsilon, noise_multiplier=noise_multiplier)
-    if _ledger(ledger).delta == 0:
+    if check_ledger(ledger).delta == 0:
         raise ValueError(
             "ledger has delta 0, which Gaussian noise cannot meet; make one with a delta such as 1e-6"
         )
@@ -106,9 +106,3 @@ def positions(categories: Any, *, least: int) -> dict[Hashable, int]:
     if len(set(listed)) < max(len(listed), least):
         raise ValueError(f"categories is {listed[:9]!r}; list at least {least}, and each once")
     return {category: i for i, category in enumerate(listed)}
-
-
-def _ledger(ledger: object) -> Ledger:
-    if not isinstance(ledger, Ledger):
-        raise TypeError(f"ledger is {ledger!r}; it must be an accountants.Ledger")
-    return ledger
