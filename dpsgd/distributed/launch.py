@@ -10,9 +10,14 @@ from typing import Any
 import torch.distributed as dist
 
 
+def under_launcher() -> bool:
+    """Return whether a launcher has started this process, with others or alone."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+
+
 def launched() -> bool:
     """Return whether this is one of several processes that a launcher has started."""
-    return os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= set(os.environ)
+    return under_launcher() and os.environ["WORLD_SIZE"] != "1"
 
 
 def join_process_group(timeout: timedelta) -> None:

@@ -63,8 +63,6 @@ class Ranks:
 
     def choose_backend(self, device: torch.device) -> None:
         """Use NCCL for the sums, if every rank has a GPU to itself."""
-        if self.count == 1:
-            return
         cards = self.run_on_all(lambda: _card_name(device))
         all_distinct = None not in cards and len(set(cards)) == self.count
         self._backend = "nccl" if all_distinct else "gloo"
@@ -75,6 +73,8 @@ class Ranks:
 
         self.choose_backend(device)
         with self._raising_rank_lost():
+            if not dist.is_initialized():  # A rank that is alone has had no need of a group.
+                join_process_group(timedelta(seconds=self._timeout))
             return DeviceMesh.from_group(self._group(self._backend), device.type)
 
     def among(self, group: Any) -> "Ranks":

@@ -146,6 +146,8 @@ def _print_start(prepared: PreparedRun, run: OpenRun, trainer: dpsgd.Trainer | N
     setup = prepared.setup
     schedule = setup.plan.schedule
     where = f"{setup.device.type}, {run.ranks.count} ranks" if run.ranks.count > 1 else setup.device
+    if sharded_modules(prepared.task.model):
+        where = f"{where}, sharded"
     noise = "NO PRIVACY" if trainer is None else f"noise multiplier {schedule.noise_multiplier:.3g}"
     line = (
         f"Training {setup.config.model.name} on {setup.config.data.name} ({where}): "

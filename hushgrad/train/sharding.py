@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dpsgd import serialisation
+from dpsgd.distributed.launch import under_launcher
 from dpsgd.distributed.ranks import Ranks
 from dpsgd.sharded_modules import is_sharded, sharded_modules
 from hushgrad.errors import UserError
@@ -25,12 +26,12 @@ _16_BITS = (torch.bfloat16, torch.float16)
 
 
 def place(model: nn.Module, device: torch.device, ranks: Ranks | None, *, in_bfloat16: bool) -> None:
-    """Put a model on ``device`` in float32, and shard it if there are several ``ranks``.
+    """Put a model on ``device`` in float32, and shard it among ``ranks`` that torchrun has started.
 
     A pretrained model comes as a map of its files. One layer at a time is read, widened and cut to this
     rank's share, so no rank holds all of it.
     """
-    if ranks is None or ranks.count == 1:
+    if ranks is None or (ranks.count == 1 and not under_launcher()):
         _widen(model, device)
         return
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.

@@ -30,7 +30,6 @@ from dpsgd.integrations.transformers import Trainer as HuggingFaceTrainer
 from tests.dpsgd.distributed import sharded_models as models
 from tests.dpsgd.distributed.sharded_models import Mlp, built, shard, trained, trainer_of, weights, whole
 from tests.dpsgd.distributed.worlds import in_worlds
-from tests.processes import on_ranks
 
 COUNTS = (2, 4)
 ON_BOTH = {"mlp", "gpt2", "lora", "checkpointed_llama", "branches", "noise", "resumed"}
@@ -420,20 +419,6 @@ def test_each_row_counts_once_however_the_model_is_divided_or_a_rank_starts_agai
 def test_each_layer_can_have_a_bound_of_its_own(results):
     for found in results("per_layer"):
         torch.testing.assert_close(found, trained(built(Mlp), clipping="per_layer"), rtol=0, atol=1e-5)
-
-
-def _through_nccl():
-    dist.init_process_group("nccl")
-    model = built(Mlp).cuda()
-    for module in (*model.layers, model):
-        fully_shard(module)
-    return trained(model).cpu()
-
-
-@pytest.mark.gpu
-def test_one_rank_through_nccl():
-    (found,) = on_ranks(1, _through_nccl)
-    torch.testing.assert_close(found, expected("mlp"), rtol=0, atol=1e-4)
 
 
 def test_mixed_precision_computes_in_16_bits_and_updates_in_32(results):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -129,3 +131,18 @@ def test_lora_is_merged_into_the_gathered_base(runs, folder):
     released = safetensors.torch.load_file(folder / "lora/release/model.safetensors")
     assert change.norm() > 1e-4
     torch.testing.assert_close(released[f"{layer}.weight"], trained[f"{layer}.base_layer.weight"] + change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RUNS)
+def test_one_gpu_under_torchrun(folder, name):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
+    command = [*torchrun, "-m", "hushgrad", "train", *RUNS[name], "--out", f"{name}-gpu"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "(cuda, sharded)" in done.stdout
+    report = json.loads((folder / f"{name}-gpu/release/report.json").read_text())
+    assert 0.99 * 8 <= report["privacy"]["epsilon"] <= 8
+    released = safetensors.torch.load_file(folder / f"{name}-gpu/release/model.safetensors")
+    assert all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in released.values())
