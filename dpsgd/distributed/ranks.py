@@ -117,10 +117,11 @@ class Ranks:
             dist.all_reduce(value, dist.ReduceOp.MIN, self._group("gloo"))
         return int(value)
 
-    def wait_for(self, start: Callable[[], Any]) -> None:
-        """Call ``start``, and wait for the collective that it has started."""
+    def wait_for(self, start: Callable[[], Sequence[Any]]) -> None:
+        """Call ``start``, and wait for the collectives that it has started."""
         with self._raising_rank_lost():
-            self._wait(start())
+            for exchange in start():
+                self._wait(exchange)
 
     def sum_(self, buckets: Sequence[Tensor]) -> None:
         """Add up each bucket over the ranks, in place."""

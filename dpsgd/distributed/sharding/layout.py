@@ -52,27 +52,26 @@ class ShardedParameter:
         """The values that its chunk takes up in a flat buffer."""
         return math.ceil(self.chunk_shape.numel() / _ALIGNMENT) * _ALIGNMENT
 
-    def chunks_in(self, flat: Tensor) -> Tensor:
-        """Return the start of the last axis of ``flat``, in the shape of a chunk."""
-        return flat[..., : self.chunk_shape.numel()].unflatten(-1, self.chunk_shape)
+    def own_part(self, flat: Tensor) -> Tensor:
+        """Return this rank's values, from the start of ``flat``. Only the first axis can be short."""
+        return flat[: self.local.numel()].view(self.local.shape)
 
-    def own_part(self, chunk: Tensor) -> Tensor:
-        """Return this rank's chunk without its padding."""
-        shape = self.local.shape
-        return chunk.narrow(self.dim, 0, shape[self.dim]).view(shape)
+    def empty_chunks(self) -> Tensor:
+        """Return a row for each rank's chunk, to fill and :meth:`join`."""
+        return self.local.new_empty((self.count, self.chunk_shape.numel()), dtype=self.dtype)
 
     def join(self, chunks: Tensor) -> Tensor:
-        """Return a new tensor of the whole parameter's shape, from every rank's chunk."""
-        return torch.cat(chunks.unbind(), self.dim).narrow(self.dim, 0, self.shards.shape[self.dim])
+        """Return the whole parameter, from a row for each rank's chunk. On the first axis, it is a view."""
+        joined = (
+            chunks.view(self.count, *self.chunk_shape).movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        )
+        return joined.contiguous().narrow(self.dim, 0, self.shards.shape[self.dim])
 
-    def split_into(self, chunks: Tensor, whole: Tensor) -> None:
-        """Copy each rank's part of ``whole`` to its chunk. This undoes :meth:`join`."""
-        size = self.chunk_shape[self.dim]
-        num_full, rest = divmod(whole.shape[self.dim], max(size, 1))
-        full = whole.narrow(self.dim, 0, num_full * size).unflatten(self.dim, (num_full, size))
-        chunks[:num_full].copy_(full.movedim(self.dim, 0))
-        if rest:
-            chunks[num_full].narrow(self.dim, 0, rest).copy_(whole.narrow(self.dim, num_full * size, rest))
+    def end_to_end(self, whole: Tensor) -> Tensor:
+        """Return the chunks of ``whole``, one after another and without padding. This undoes :meth:`join`."""
+        if self.dim > 0:
+            whole = whole.unflatten(self.dim, (self.count, -1)).movedim(self.dim, 0)
+        return whole.reshape(-1)
 
     def sharded_like(self, own_part: Tensor) -> Tensor:
         """Return the ``DTensor``, laid out as this parameter is, of which this rank holds ``own_part``."""

@@ -25,14 +25,14 @@ import dpsgd
 from accountants import Ledger
 from dpsgd.clipping.parameter_views import Weight
 from dpsgd.clipping.streamed_sums import StreamedSum
-from dpsgd.distributed.sharding import clipper, exchange
+from dpsgd.distributed.sharding import clipper, collectives, exchange
 from dpsgd.integrations.transformers import Trainer as HuggingFaceTrainer
 from tests.dpsgd.distributed import sharded_models as models
 from tests.dpsgd.distributed.sharded_models import Mlp, built, shard, trained, trainer_of, weights, whole
 from tests.dpsgd.distributed.worlds import in_worlds
 
 COUNTS = (2, 4)
-ON_BOTH = {"mlp", "gpt2", "lora", "checkpointed_llama", "branches", "noise", "resumed"}
+ON_BOTH = {"mlp", "gpt2", "lora", "checkpointed_llama", "branches", "parcels", "noise", "resumed"}
 ON_FOUR_ALONE = {"hybrid", "hybrid_noise"}
 
 
@@ -75,6 +75,12 @@ def _exact(name):
     build, data, loss, sharding, settings = EXACT[name]
     with mock.patch.object(clipper, "_WHOLE_GRADIENT_VALUES", 0 if name == "loop in parts" else 1 << 25):
         return trained(shard(built(build), **sharding), data(), loss, **settings)
+
+
+def _in_parcels(name):
+    """Parcels that end in the middle of chunks, as a large model's do."""
+    with mock.patch.object(collectives, "_parcel_bytes", return_value=40 * dist.get_world_size()):
+        return _exact(name)
 
 
 def _hybrid():
@@ -149,6 +155,11 @@ def _samples():
     return torch.stack(counts), data.read
 
 
+def _counting(method):
+    real = getattr(collectives.Collectives, method)
+    return mock.patch.object(collectives.Collectives, method, autospec=True, side_effect=real)
+
+
 def _memory():
     """Return the most blocks of weights that were ever alive at once, and the collectives of one step."""
     alive = []
@@ -168,8 +179,8 @@ def _memory():
     with mock.patch.object(exchange.Exchange, "gather", gather):
         trainer.step()
     with (
-        mock.patch.object(exchange, "_all_gather", wraps=exchange._all_gather) as gathers,
-        mock.patch.object(exchange, "_reduce_scatter", wraps=exchange._reduce_scatter) as reductions,
+        _counting("all_gather") as gathers,
+        _counting("reduce_scatter") as reductions,
     ):
         trainer.step()
     moment = trainer.optimizer.state[model.first.weight]["exp_avg"].to_local()
@@ -192,17 +203,17 @@ def _padding():
     """Return what each gathered weight's storage has beyond its values, when fresh memory is not blank."""
     model = shard(built(Mlp))
     trainer = trainer_of(model)
-    real = exchange.Exchange._allocate
+    real = collectives.Collectives.__init__
 
-    def allocate(self, trained):
-        real(self, trained)
+    def allocate(self, *args):
+        real(self, *args)
         self._scratch.fill_(1)
 
     def beyond_the_values():
         state = model.state_dict().values()
         return torch.cat([torch.empty(0).set_(x.untyped_storage())[x.numel() :] for x in state])
 
-    with mock.patch.object(exchange.Exchange, "_allocate", allocate):
+    with mock.patch.object(collectives.Collectives, "__init__", allocate):
         return trainer.on_rank_zero(beyond_the_values)
 
 
@@ -336,6 +347,8 @@ def _refusals(folder):
 def _cases(folder, until):
     count = dist.get_world_size()
     cases = {name: functools.partial(_exact, name) for name in EXACT} | dict(
+        parcels=functools.partial(_in_parcels, "mlp"),
+        parcels_by_columns=functools.partial(_in_parcels, "by columns"),
         hybrid=_hybrid,
         partly_sharded=_partly_sharded,
         out_of_memory=_out_of_memory,
@@ -414,6 +427,15 @@ def test_with_no_noise_the_weights_are_those_of_a_loop_over_examples(results, na
 def test_each_row_counts_once_however_the_model_is_divided_or_a_rank_starts_again(results, case):
     for found in results(case):
         torch.testing.assert_close(found, expected("mlp"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "count"),
+    [("parcels", "mlp", 2), ("parcels", "mlp", 4), ("parcels_by_columns", "by columns", 2)],
+)
+def test_a_block_can_be_sent_in_many_parcels(results, case, name, count):
+    for found in results(case, count):
+        torch.testing.assert_close(found, expected(name), rtol=0, atol=1e-5)
 
 
 def test_each_layer_can_have_a_bound_of_its_own(results):
