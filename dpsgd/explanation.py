@@ -2,11 +2,13 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from accountants import SecureRandom
 from dpsgd.clipping.engine import Clipper, trainable
@@ -17,6 +19,8 @@ from dpsgd.clipping.module_loop import modules_behind
 from dpsgd.clipping.tape import WeightGradient
 from dpsgd.clipping.vectorised import STAND_IN, Vectorised
 from dpsgd.data.batches import Batch
+from dpsgd.data.padding import Padding, as_padding
+from dpsgd.data.row_shapes import looks_padded, read_some, shapes_advice
 from dpsgd.errors import Unsupported, loop_reason
 from dpsgd.kernels.dispatch import Choice, watch
 from dpsgd.mechanism.noise import noised_mean_
@@ -37,6 +41,10 @@ _REMEDIES = {
     "hook": "Remove the gradient hook.",
 }
 _GENERAL_REMEDY = "Rewrite that step with torch operations on tensors of fixed shapes."
+_PADDED_NOTE = (
+    "This batch seems to be padded from rows of several lengths. Such rows are slow unless dpsgd.Trainer has "
+    "padding=. To check yours, give explain dataset= in place of a batch."
+)
 
 _COLUMN_ALIGNMENTS = "<<<<>>"  # Both tables have four columns of words, and then two of figures.
 
@@ -86,12 +94,14 @@ class Explanation:
         advice: How to make the slow parts fast.
         kernels: On a GPU, the choice that was made between each kernel and its reference.
         loops: The modules that run one example at a time, the slowest first.
+        notes: What may be slow in training, but cannot be told from a batch.
     """
 
     rows: tuple[Row, ...]
     advice: tuple[str, ...]
     kernels: tuple[Choice, ...] = ()
     loops: tuple[Loop, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         lines = _parameter_table(self.rows)
@@ -105,7 +115,7 @@ class Explanation:
             lines.extend(self.advice)
         else:
             lines.append("Every parameter is on the fast route.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
 
 def _parameter_table(rows: tuple[Row, ...]) -> list[str]:
@@ -230,11 +240,19 @@ class _Observer(Clipper):
         self.refusals[refusal] = None
 
 
-def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
+def explain(
+    model: nn.Module,
+    loss_fn: LossFn,
+    batch: Any = None,
+    *,
+    dataset: Any = None,
+    padding: Padding | Mapping[Any, float] | None = None,
+) -> Explanation:
     """Show how each trainable parameter is clipped, what that costs, and how to make the slow ones fast.
 
-    It runs the first few examples of ``batch``. It names each module that runs one example at a time, with
-    its share of the forward pass's time. On a GPU it also shows which kernels were chosen.
+    It runs a few examples of ``batch`` or of ``dataset``. It names each module that runs one example at a
+    time, with its share of the forward pass's time. Given ``dataset``, it also says if rows of many lengths
+    would slow training. On a GPU it shows which kernels were chosen.
 
     Privacy:
         The result depends on the examples' shapes and on the branches that they take. Use made-up data if
@@ -252,25 +270,26 @@ def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
         model: The model, in the mode in which it will be trained.
         loss_fn: Gives one example's loss, as for :func:`clipped_grad_sum`.
         batch: Tensors, or containers of them, whose first dimension is the examples.
+        dataset: In place of ``batch``, what :class:`Trainer` would be given. Up to 256 rows are read.
+        padding: As for :class:`Trainer`, with ``dataset``.
 
     Returns:
         An :class:`Explanation`, which prints as a table.
 
     Raises:
         UnsafeModel: If the model cannot be clipped, as in training.
-        ValueError: If ``batch`` has no examples.
+        ValueError: If there are no examples, or both ``batch`` and ``dataset``.
     """
     check_model(model, loss_fn)
-    try:
-        examples = Batch.of(batch)
-    except ValueError:
-        raise ValueError(
-            "batch must hold tensors whose first dimension is the examples; stack some rows of one shape. If "
-            "your rows have many lengths, that is itself slow: give padding= to dpsgd.Trainer"
-        ) from None
+    if dataset is None and isinstance(batch, Dataset | DataLoader):
+        batch, dataset = None, batch
+    pad = as_padding(padding, model)
+    batches = _batches(batch, dataset, pad)
     observer = _Observer(model, loss_fn)
-    if not len(examples):
-        raise ValueError("batch has 0 examples; explain needs at least one")
+    if dataset is not None:
+        device = next(iter(trainable(model).values())).device
+        batches = [of_one_shape.to(device) for of_one_shape in batches]
+    examples = max(batches, key=len)
     with watch() as choices:
         for position in torch.arange(min(len(examples), _EXAMPLES)).split(1):
             twice = examples.select(position.repeat(2))  # Some of vmap's faults need two to show.
@@ -279,7 +298,7 @@ def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
             noised_mean_(sums.buffers, std=1, divisor=1, rng=SecureRandom())
 
     loops = observer.loops(examples.select(torch.arange(min(len(examples), _TIMED_EXAMPLES))))
-    advice = [_loop_advice(loop) for loop in loops]
+    advice = [_loop_advice(loop) for loop in loops] + shapes_advice(batches, pad)
     rows = []
     for name, parameter in trainable(model).items():
         routes = sorted(observer.routes[name])
@@ -290,7 +309,30 @@ def explain(model: nn.Module, loss_fn: LossFn, batch: Any) -> Explanation:
         stand_ins = [route for route in routes if route.startswith(STAND_IN)]
         if stand_ins and row.norm == "kept" and row.bytes_held >= _LARGE_BYTES:
             advice.append(_stand_in_advice(name, stand_ins[0]))
-    return Explanation(tuple(rows), tuple(advice), tuple(choices), tuple(loops))
+    notes = (_PADDED_NOTE,) if dataset is None and looks_padded(examples) else ()
+    return Explanation(tuple(rows), tuple(advice), tuple(choices), tuple(loops), notes)
+
+
+def _batches(batch: Any, dataset: Any, padding: Padding | None) -> list[Batch]:
+    """Return the examples to explain, in a batch for each shape."""
+    if (batch is None) == (dataset is None):
+        raise ValueError("explain needs either a batch or dataset=; give one of them")
+    if dataset is not None:
+        if batches := read_some(dataset, padding):
+            return batches
+        raise ValueError("dataset has 0 rows; explain needs at least one")
+    if padding is not None:
+        raise ValueError("padding is for the rows of a data set; give dataset= in place of a batch")
+    try:
+        examples = Batch.of(batch)
+    except ValueError:
+        raise ValueError(
+            "batch must hold tensors whose first dimension is the examples; if it is a list of rows, give it "
+            "as dataset="
+        ) from None
+    if not len(examples):
+        raise ValueError("batch has 0 examples; explain needs at least one")
+    return [examples]
 
 
 def _row(name: str, parameter: Tensor, routes: list[str], cost: _ParameterCost | None) -> Row:

@@ -149,3 +149,54 @@ def test_bad_input():
         explain(nn.BatchNorm1d(3), loss_fn, (torch.ones(2, 3),))
     with pytest.raises(ValueError, match="batch has 0 examples"):
         explain(nn.Linear(3, 3), loss_fn, (torch.ones(0, 3),))
+
+
+def embedded(model, batch):
+    return model(batch["ids"]).sum()
+
+
+RAGGED = [{"ids": torch.ones(1 + row % 60, dtype=torch.long)} for row in range(240)]
+
+
+def test_rows_of_many_lengths_are_noticed_until_they_are_padded():
+    model = nn.Embedding(3, 2)
+    slow = explain(model, embedded, dataset=RAGGED)
+    assert slow.advice[0].startswith("240 rows come in 60 shapes")
+    assert "padding=" in slow.advice[0]
+    assert slow.rows[0].route == "embedding"
+    assert not explain(model, embedded, dataset=RAGGED, padding={"ids": 0}).advice
+
+    with_tags = [row | {"tags": row["ids"]} for row in RAGGED]
+    (advice,) = explain(model, embedded, dataset=with_tags, padding={"ids": 0}).advice
+    assert "Name every field" in advice
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_batch_gets_a_note_and_others_do_not(side):
+    def notes(ids):
+        return explain(nn.Embedding(3, 2), embedded, {"ids": ids}).notes
+
+    rows = [row["ids"] for row in RAGGED[:8]]
+    assert "dataset=" in notes(nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side))[0]
+    assert not notes(torch.eye(8).long())
+    assert not notes(torch.zeros(8, 5).long())
+    assert not notes(torch.randint(2, (8, 20), generator=torch.Generator().manual_seed(0)))
+
+
+def test_a_data_set_is_explained_as_its_batch_is():
+    model, x = nn.Linear(3, 2), torch.randn(5, 3)
+    assert explain(model, loss_fn, torch.utils.data.TensorDataset(x)) == explain(model, loss_fn, (x,))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "either a batch or dataset="),
+        ({"batch": RAGGED}, "give it as dataset="),
+        ({"dataset": []}, "dataset has 0 rows"),
+        ({"batch": RAGGED[0], "padding": {"ids": 0}}, "padding is for the rows of a data set"),
+    ],
+)
+def test_wrong_ways_to_give_rows(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        explain(nn.Embedding(3, 2), embedded, **arguments)
