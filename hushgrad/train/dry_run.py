@@ -33,6 +33,7 @@ from hushgrad.tasks.tabular import TabularTask
 from hushgrad.terminal import duration, print_plan
 from hushgrad.train import baseline
 from hushgrad.train.budget import BudgetPlan, fitted_to_model, plan_budget, unit_name
+from hushgrad.train.dry_metrics import warn_of_noisy_metrics
 from hushgrad.train.dry_statistics import prepare_without_noise
 from hushgrad.train.resume_record import ResumeRecord, require_settings
 from hushgrad.train.setup import TrainingSetup
@@ -73,6 +74,8 @@ def show_plan(config: Config, *, resumed: Path | None = None, schema_file: Path 
         require_settings(config, record.settings, f"the run in {resumed}")
         config = record.as_it_began(config)
     setup, task, lines, _ = rehearse(config, record)
+    with setup.running("a trial of the model"):
+        warn_of_noisy_metrics(setup, task)
     if isinstance(setup.task, TabularTask):
         preview = setup.task.preview(task)
         print(preview.text(), end="\n\n")

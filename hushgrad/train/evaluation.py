@@ -14,6 +14,7 @@ from hushgrad.metrics import Floats, Measure, exact_metrics
 from hushgrad.noised_queries import NoisedQueries
 from hushgrad.quality.assessment import Assessment, noised_means
 from hushgrad.tasks.base import PreparedTask
+from hushgrad.train.budget import BudgetPlan
 from hushgrad.train.setup import TrainingSetup
 
 _REHEARSED_ROWS = 8
@@ -106,10 +107,16 @@ def _charge_for_held_out(
     if setup.plan.metrics_noise is not None:
         ledger.spend(Gaussian(setup.plan.metrics_noise), seeded=seeded)
         return setup.plan.metrics_noise, None
-    spent = max(ledger.planned_epsilon(), math.ulp(0))
-    count = compose(setup.plan.count.charges.values())
-    noise_multiplier = calibrate(lambda noise: count + Gaussian(noise), epsilon=spent, delta=ledger.delta)
+    noise_multiplier = held_out_noise(setup.plan, max(ledger.planned_epsilon(), math.ulp(0)), ledger.delta)
     return noise_multiplier, Gaussian(noise_multiplier)
+
+
+def held_out_noise(plan: BudgetPlan, epsilon: float, delta: float) -> float:
+    """Return the noise multiplier of the metrics on the held-out units, in a run that spends ``epsilon``."""
+    if plan.metrics_noise is not None:
+        return plan.metrics_noise
+    count = compose(plan.count.charges.values())
+    return calibrate(lambda noise: count + Gaussian(noise), epsilon=epsilon, delta=delta)
 
 
 def _test_source(setup: TrainingSetup) -> str:
