@@ -13,6 +13,7 @@ from hushgrad.config.schema import Config, DataConfig, PateConfig
 from hushgrad.config.validation import validate_config, validate_entry, validate_text
 from hushgrad.config.values import DeclaredColumn
 from hushgrad.errors import UserError, suggest
+from hushgrad.files.dates import date_of
 
 DEFAULT_PRESET = "digits"
 DEFAULT_PATE_PRESET = "pate-digits"
@@ -164,6 +165,12 @@ def as_dict(config: Config | PateConfig) -> dict[str, Any]:
     return {key: _plain(attrgetter(key)(config)) for key in keys_of(config)}
 
 
+def as_compared(config: Config | PateConfig) -> dict[str, Any]:
+    """Do as :func:`as_dict`, with dates as days since 1970, which is how older runs recorded them."""
+    columns = tuple(replace(column, is_date=False) for column in config.data.columns)
+    return as_dict(config) | {"data.columns": _plain(columns)}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Path):
         return str(value)
@@ -177,8 +184,10 @@ def _plain(value: Any) -> Any:
 
 
 def _plain_column(column: DeclaredColumn) -> dict[str, Any]:
-    details = vars(column).items()
-    return {field: _plain(value) for field, value in details if field != "name" and value is not None}
+    details = {field: _plain(getattr(column, field)) for field in ("type", "lower", "upper", "categories")}
+    if column.is_date:
+        details |= {bound: date_of(details[bound]).isoformat() for bound in ("lower", "upper")}
+    return {field: value for field, value in details.items() if value is not None}
 
 
 def _load(command: Command, source: str | Path, overrides: Sequence[str]) -> Any:

@@ -29,6 +29,7 @@ _INTEGER = re.compile(rf"\+?{_DIGITS}", re.ASCII)
 _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _IMPORT_PATH = re.compile(r"(.+\.py|[\w.]+):[^\W\d][\w.]*")
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _COLUMN_FORMS = "write number, category, 0..100, {lower: 0, upper: 100} or {categories: [a, b]}"
 
 
@@ -239,6 +240,7 @@ class DeclaredColumn:
     lower: float | None = None
     upper: float | None = None
     categories: tuple[str, ...] | None = None
+    is_date: bool = False  # Whether the bounds were written as dates. They are kept as days since 1970.
 
 
 def _columns(value: str | yaml.Node) -> tuple[DeclaredColumn, ...]:
@@ -262,7 +264,7 @@ def declared_column(name: str, text: str) -> DeclaredColumn:
     """Read one column's declaration. Raises ``ValueError``, which holds the fix.
 
     >>> declared_column("age", "16..100")
-    DeclaredColumn(name='age', type='number', lower=16.0, upper=100.0, categories=None)
+    DeclaredColumn(name='age', type='number', lower=16.0, upper=100.0, categories=None, is_date=False)
     """
     return _column(_name(name.strip()), _as_containers(text.strip()))
 
@@ -287,12 +289,13 @@ def _column(name: str, declaration: Any) -> DeclaredColumn:
         upper = _column_bound(str(declaration["upper"]))
         if not upper - lower > 1e-30:
             raise ValueError("upper must be above lower")
-        return DeclaredColumn(name, "number", lower, upper)
+        is_date = all(_DATE.fullmatch(str(declaration[bound])) for bound in details)
+        return DeclaredColumn(name, "number", lower, upper, is_date=is_date)
     raise ValueError(_COLUMN_FORMS)
 
 
 def _column_bound(text: str) -> float:
-    if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+    if _DATE.fullmatch(text):
         return days_of(datetime.fromisoformat(text))
     if not _NUMBER.fullmatch(text) or abs(float(text)) > 1e30:
         raise ValueError("it must be a number up to 1e30 in size, or a date such as 2024-12-31")

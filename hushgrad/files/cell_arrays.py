@@ -104,9 +104,9 @@ def _decimals(texts: pa.Array) -> tuple[Floats, Form]:
 
 
 def _days(texts: pa.Array) -> tuple[Floats, Forms]:
-    forms = np.where(as_mask(pc.ends_with(texts, "UTC")), Form.FURTHER, Form.BASIC).astype(np.uint8)
+    forms = np.where(as_mask(pc.ends_with(texts, "UTC")), Form.FURTHER_DATE, Form.BASIC_DATE)
     moments = pc.replace_substring_regex(texts, r"(?:Z|\+00:00| UTC)$", "").cast(pa.timestamp("us"))
-    return moments.cast(pa.int64()).to_numpy() / 1e6 / dates.SECONDS_A_DAY, forms
+    return moments.cast(pa.int64()).to_numpy() / 1e6 / dates.SECONDS_A_DAY, forms.astype(np.uint8)
 
 
 def as_bytes(columns: list[pa.Array]) -> NDArray[np.uint8]:

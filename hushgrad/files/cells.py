@@ -48,10 +48,12 @@ class Form(IntEnum):
     """How a cell spells its number."""
 
     BASIC = 0  # In a way that every release reads, or else it has none.
-    FURTHER = 1  # In a way that the first version of reading took for text.
-    CENSORED = 2  # As a bound, such as >89. The first version took that for text too.
-    AMBIGUOUS_DATE = 3  # It has no number until the order of day and month is declared.
-    CONTRARY_DATE = 4  # It would have one in the other order.
+    BASIC_DATE = 1  # As a date that every release reads.
+    FURTHER = 2  # In a way that the first version of reading took for text, as it did all those below.
+    FURTHER_DATE = 3
+    CENSORED = 4  # As a bound, such as >89.
+    AMBIGUOUS_DATE = 5  # It has no number until the order of day and month is declared.
+    CONTRARY_DATE = 6  # It would have one in the other order.
 
 
 def text_of(raw: bytes) -> str:
@@ -124,8 +126,9 @@ def _read_short(text: str, thousands: str, date_order: str | None) -> tuple[floa
     text = _with_plain_signs(text)
     with suppress(ValueError, OverflowError):
         plain = _without_thousands_marks(text, thousands)
-        moment = dates.basic_date(plain, date_order)
-        return dates.days_of(moment) if moment else _decimal(plain), Form.BASIC
+        if moment := dates.basic_date(plain, date_order):
+            return dates.days_of(moment), Form.BASIC_DATE
+        return _decimal(plain), Form.BASIC
     try:
         return _further_form(text, thousands, date_order)
     except dates.AmbiguousDate:
@@ -141,7 +144,7 @@ def _further_form(text: str, thousands: str, date_order: str | None) -> tuple[fl
     if not any(map(str.isdecimal, text)):
         raise ValueError(text)
     if moment := dates.any_date(text, date_order):
-        return dates.days_of(moment), Form.FURTHER
+        return dates.days_of(moment), Form.FURTHER_DATE
     if (seconds := dates.time_of_day(text)) is not None:
         return seconds, Form.FURTHER
 

@@ -4,8 +4,9 @@ This is not left to pandas or dateutil. pandas guesses a column's format from it
 13/01/2024 moved 03/04/2024 from March to April. dateutil reads 5 as a date in the current month.
 """
 
+import math
 import re
-from datetime import UTC, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 
 DAY_FIRST = "day-first"
 MONTH_FIRST = "month-first"
@@ -32,8 +33,8 @@ _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
 _MONTH_NAME = r"(?P<month>[a-z]{3,9})\.?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
 _DATES = [
-    re.compile(rf"{_WEEKDAY}{date}(?:(?:t|:|,? ){_CLOCK}{_ZONE}| utc)?")
-    for date in (
+    re.compile(rf"{_WEEKDAY}{pattern}(?:(?:t|:|,? ){_CLOCK}{_ZONE}| utc)?")
+    for pattern in (
         r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
         rf"(?P<first>\d\d?)(?P<mark>[-/])(?P<other>\d\d?)(?P=mark){_YEAR}",
         r"(?P<first>\d\d?)(?P<mark>\.)(?P<other>\d\d?)\.(?P<year>\d{4})",
@@ -57,6 +58,12 @@ class ContraryDate(Exception):
 def days_of(moment: datetime) -> float:
     """Return the days since 1970. A time with no zone is taken as UTC, whatever the computer's zone is."""
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / SECONDS_A_DAY
+
+
+def date_of(days: float) -> date:
+    """Undo :func:`days_of`, to the day. Beyond the calendar, return its first or its last day."""
+    ordinal = date(1970, 1, 1).toordinal() + math.floor(days)
+    return date.fromordinal(min(max(ordinal, 1), date.max.toordinal()))
 
 
 def basic_date(text: str, order: str | None) -> datetime | None:

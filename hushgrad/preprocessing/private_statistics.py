@@ -52,7 +52,8 @@ SCHEMA = tuple(_SCHEMA_WEIGHTS)
 DIFFERENT = ""  # Stands among a column's categories for their number. No category has this name.
 
 _RULES = "RULES"  # Stands among the answers for the version of the rules that make a schema of them.
-_RULES_VERSION = 2
+_RULES_VERSION = 3
+_FIRST_RULES_WITH_DATES = 3
 
 _SELECTIONS = (Statistic.CLASSES, Statistic.CATEGORIES, Statistic.SPELLING)  # These publish names.
 _DELTA_SHARE = 1 / 30  # For each selection.
@@ -180,6 +181,7 @@ class PrivateStatistics:
         rng: For the caller to choose one row of each unit with. The noise has streams of its own.
         is_first_release: Whether ``answers`` come from hushgrad 0.1.0. A resume makes its schema from them
             again, and must do so by that release's rules, or the weights would not suit it.
+        tells_dates: Whether dates are counted apart from numbers. They were not in older ``answers``.
     """
 
     def __init__(
@@ -199,6 +201,7 @@ class PrivateStatistics:
         if not self.answers:
             self.answers[_RULES] = _RULES_VERSION
         self.is_first_release = _RULES not in self.answers
+        self.tells_dates: bool = self.answers.get(_RULES, 1) >= _FIRST_RULES_WITH_DATES
         self.rng = SecureRandom(seed=seed, stream="survey")
 
     def threshold(self, statistic: Statistic, columns: int = 1) -> float:
@@ -243,7 +246,7 @@ class PrivateStatistics:
         """Add noise to ``counts``, of shape (columns, bins).
 
         Privacy:
-            A unit must be in at most one bin of each column.
+            A unit must add 1 or -1 to at most one bin of each column.
         """
         return self._noised(statistic, counts, sensitivity=math.sqrt(max(len(counts), 1)))
 

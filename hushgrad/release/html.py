@@ -16,6 +16,7 @@ from markupsafe import Markup
 
 from accountants.statement import round_up
 from hushgrad.config.schema import BUILT_IN
+from hushgrad.files.dates import date_of
 from hushgrad.release.plots import Plot, calibration_plot, effect_plots, epsilon_plot
 from hushgrad.release.summary import MetricRow, cautions, metric_rows
 
@@ -216,7 +217,10 @@ def _schema_table(about: Mapping[str, Any]) -> _SchemaTable:
 def _column_description(column: Mapping[str, Any]) -> Sequence[str]:
     if column.get("categories"):
         return column["categories"]
-    return f"A number, centred on {column['centre']:,.10g} with a spread of {column['scale']:,.10g}"
+    deviation = f"a standard deviation of {column['scale']:,.10g}"
+    if column.get("is_date"):
+        return f"A date, centred on {date_of(column['centre'])} with {deviation} days"
+    return f"A number, centred on {column['centre']:,.10g} with {deviation}"
 
 
 def _plan_rows(plan: Mapping[str, Any]) -> dict[str, Any]:

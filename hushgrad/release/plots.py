@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
+
+from hushgrad.files.dates import date_of, days_of
 
 _MOST_COLUMNS = 12
 _MOST_CATEGORIES = 8
 _LONGEST_LABEL = 22
 _ROW_HEIGHT = 17
+_DATE_TICKS = 3  # Whole dates are wide.
 
 Point = tuple[float, float]
 
@@ -54,6 +58,17 @@ class _Axis:
         multiples = range(math.ceil(self.lowest / step), math.floor(self.highest / step) + 1)
         values = [multiple * step for multiple in multiples]
         return [Tick(self(value), f"{100 * value:.6g}%" if percent else _short(value)) for value in values]
+
+    def date_ticks(self, most: int) -> list[Tick]:
+        """Return ticks on an axis of days since 1970: the starts of years, or over a short time, of days."""
+        first, last = date_of(self.lowest), date_of(self.highest)
+        years = range(first.year + 1, last.year + 1)
+        if len(years) > 1:
+            years = years[:: math.ceil(len(years) / most)]
+            return [Tick(self(days_of(datetime(year, 1, 1))), str(year)) for year in years]
+        days = range(math.ceil(self.lowest), math.floor(self.highest) + 1)
+        step = len(days) // _DATE_TICKS + 1
+        return [Tick(self(day), str(date_of(day))) for day in days[step // 2 :: step]]
 
     def odds_ticks(self) -> list[Tick]:
         """Return ticks that label log-odds by the factor on the odds, on an axis that is even about 0."""
@@ -136,7 +151,7 @@ def _number_plot(column: Mapping[str, Any], reach: float, are_odds: bool) -> Plo
         title=column["name"],
         size=(340, 130),
         area=(x.start, y.end, x.end, y.start),
-        x_ticks=x.ticks(5),
+        x_ticks=x.date_ticks(5) if column.get("is_date") else x.ticks(5),
         y_ticks=y.odds_ticks() if are_odds else y.ticks(5),
         guide=((x.start, y(0)), (x.end, y(0))),
         lines=[list(zip(map(x, values), map(y, series), strict=True)) for series in column["effects"]],

@@ -32,7 +32,8 @@ def column_effects(model: nn.Module, schema: Schema, batch_size: int, focus: str
 
     Returns:
         The ``outputs`` that are described, and the ``columns``, with the largest effect first. Each has its
-        ``values``, and for each output their ``effects``, in log-odds or in the target's units.
+        ``values``, and for each output their ``effects``, in log-odds or in the target's units. If it has
+        ``is_date``, the values are days since 1970.
 
     Privacy:
         No row of the data is used, so this is post-processing of the release.
@@ -54,6 +55,8 @@ def column_effects(model: nn.Module, schema: Schema, batch_size: int, focus: str
         effects = (means - means.mean(0)).nan_to_num(0, 0, 0).T.tolist()
         rounded = [[float(f"{effect:.3g}") for effect in of_output] for of_output in effects]
         described.append({"name": column.name, "values": _values(column, grid), "effects": rounded})
+        if isinstance(column, Number) and column.is_date:
+            described[-1]["is_date"] = True
     model.train(was_training)
 
     described.sort(key=lambda column: -np.ptp(column["effects"], axis=1).max())

@@ -14,7 +14,7 @@ from hushgrad.data.holdout import HoldoutSplit
 from hushgrad.data.id_columns import are_ids, names_codes
 from hushgrad.data.parsed_cells import Cells
 from hushgrad.errors import UserError, listed
-from hushgrad.files.cell_arrays import Mask
+from hushgrad.files.cell_arrays import Forms
 from hushgrad.files.cells import TEXT, Form, canonical_name
 from hushgrad.preprocessing import class_names
 from hushgrad.preprocessing.class_names import Classes, common_labels, count_names, spell_classes
@@ -125,8 +125,8 @@ class SchemaInference:
         self._is_sampled = units.one_row_each(sample_rate, statistics.rng)
 
         # In the order of Statistic, which is the order in which they must be asked.
-        numbers, censored = self._read_numbers()
-        ranges = self._find_number_columns(statistics, numbers, censored, expected_rows)
+        numbers, forms = self._read_numbers()
+        ranges = self._find_number_columns(statistics, numbers, forms, expected_rows)
         category_counts, label_counts = self._count_values(ranges)
         common = common_labels(statistics, label_counts) if Statistic.CLASSES in self.statistics else {}
         categories = self._category_columns(statistics, category_counts, expected_rows)
@@ -151,28 +151,28 @@ class SchemaInference:
             yield [cells.select(self._is_sampled[start:stop]) for cells in chunk.columns()]
             start = stop
 
-    def _read_numbers(self) -> tuple[dict[str, Floats], dict[str, Mask]]:
-        """Return the sampled numbers of each column that may need a range, and which of them are censored."""
+    def _read_numbers(self) -> tuple[dict[str, Floats], dict[str, Forms]]:
+        """Return the sampled numbers of each column that may need a range, and how each is spelt."""
         rows = int(self._is_sampled.sum())
         numbers = {name: np.empty(rows) for name in self._may_need_range}
-        censored = {name: np.empty(rows, bool) for name in self._may_need_range}
+        forms = {name: np.empty(rows, np.uint8) for name in self._may_need_range}
         if not numbers:
-            return numbers, censored
+            return numbers, forms
         start = 0
         for columns in self._sampled_cells([name for name in numbers if name != self._target]):
             stop = start + len(columns[0].codes)
             # The target is last in the cells, and also in the names if it is among them.
             for name, cells in zip(numbers, columns, strict=False):
                 numbers[name][start:stop] = cells.numbers()
-                censored[name][start:stop] = cells.forms() == Form.CENSORED
+                forms[name][start:stop] = cells.forms()
             start = stop
-        return numbers, censored
+        return numbers, forms
 
     def _find_number_columns(
         self,
         statistics: PrivateStatistics,
         numbers: dict[str, Floats],
-        censored: dict[str, Mask],
+        forms: dict[str, Forms],
         expected_rows: float,
     ) -> dict[str, ColumnRange]:
         """Return a rough range for each column that is declared a number, or holds more numbers than text."""
@@ -181,9 +181,11 @@ class SchemaInference:
         columns = []
         for name, values in numbers.items():
             # Here a censored number counts as text, so that a column of <65 and >=65 is two categories.
-            may_be_bands = self._declared[name].type == _UNDECLARED and censored[name].any()
-            columns.append(np.where(censored[name], TEXT, values) if may_be_bands else values)
-        ranges = dict(zip(numbers, rough_ranges(statistics, columns, expected_rows), strict=True))
+            censored = forms[name] == Form.CENSORED
+            may_be_bands = self._declared[name].type == _UNDECLARED and censored.any()
+            columns.append(np.where(censored, TEXT, values) if may_be_bands else values)
+        are_dates = [np.isin(forms[name], (Form.BASIC_DATE, Form.FURTHER_DATE)) for name in numbers]
+        ranges = dict(zip(numbers, rough_ranges(statistics, columns, are_dates, expected_rows), strict=True))
 
         def holds_quantities(name: str) -> bool:
             if self._declared[name].type == "number":
@@ -305,7 +307,7 @@ class SchemaInference:
                 spreads = _TARGET_SPREADS if name == self._target else _INPUT_SPREADS
                 columns[name] = _learnt_number(name, ranges[name], spreads)
             elif declared.lower is not None and declared.upper is not None:
-                columns[name] = Number.between(name, declared.lower, declared.upper)
+                columns[name] = Number.between(name, declared.lower, declared.upper, is_date=declared.is_date)
         return columns
 
     def _schema(self, columns: dict[str, Number | Category], classes: Classes | None) -> Schema:
@@ -378,4 +380,5 @@ def _learnt_number(name: str, column_range: ColumnRange, spreads: int) -> Number
     centre = round(column_range.centre, digits)
     scale = round(column_range.spread, digits)
     reach = scale * spreads
-    return Number(name, round(centre - reach, digits), round(centre + reach, digits), centre, scale)
+    lower, upper = round(centre - reach, digits), round(centre + reach, digits)
+    return Number(name, lower, upper, centre, scale, is_date=column_range.is_date)

@@ -7,7 +7,6 @@ Privacy:
 
 from pathlib import Path
 
-import numpy as np
 import yaml
 
 from hushgrad.config.loading import as_dict, default_of
@@ -15,7 +14,6 @@ from hushgrad.config.schema import Config, DataSourceConfig
 from hushgrad.data.id_columns import likely_ids
 from hushgrad.errors import listed
 from hushgrad.files.cells import canonical_name
-from hushgrad.files.dates import AmbiguousDate, any_date
 from hushgrad.preprocessing.class_names import Classes
 from hushgrad.tables.reader import Table
 from hushgrad.tables.schema import Category, Number, Schema
@@ -95,7 +93,7 @@ class Preview:
         if tally.unread and not note:
             note = f"cannot read {tally.first_unread[:30]!r}"
         counts = map(str, (tally.missing, tally.unread, tally.clamped))
-        return name, _described(column, tally.first_read), *counts, note
+        return name, _described(column), *counts, note
 
     def _role(self, key: str) -> str:
         """Say what becomes of a column that is no input."""
@@ -109,23 +107,11 @@ class Preview:
         return "ignored" if key in self._ignored else "left out"
 
 
-def _described(column: Number | Category, example: str) -> str:
+def _described(column: Number | Category) -> str:
     if isinstance(column, Category):
         return f"category: {listed(map(_shortened, column.categories), _MOST_NAMES)}"
-    if _is_date(example):
-        lower, upper = (
-            np.array([column.lower, column.upper]).clip(-1e6, 1e6).astype(int).astype("datetime64[D]")
-        )
-        return f"date, clamped from {lower} to {upper}"
-    return f"number, clamped from {column.lower:g} to {column.upper:g}"
+    return f"{'date' if column.is_date else 'number'}, clamped from {column.bounds_text}"
 
 
 def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_SHOWN else name[: _LONGEST_SHOWN - 3] + "..."
-
-
-def _is_date(text: str) -> bool:
-    try:
-        return any_date(text, None) is not None
-    except AmbiguousDate:
-        return True

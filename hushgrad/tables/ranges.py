@@ -3,7 +3,8 @@
 The first histogram has a bin for each power of 4, and so covers any scale. Two more close in on the range.
 
 Privacy:
-    A value falls in one bin of its column, and the bins follow from earlier answers alone.
+    A value falls in one bin of its column, and the bins follow from earlier answers alone. In the first
+    histogram a date counts as -1, so that its sign tells a column of dates at no further cost.
 """
 
 import math
@@ -29,6 +30,8 @@ _OUTLIER_SHARE = 3e-4  # A bin with a share of the units near this is ignored, e
 _ENOUGH_DEVIATIONS = 12  # A column's commonest bin holds a quarter of it or more, which must stand out.
 _BESIDE_DEVIATIONS = 2.5  # A bin beside an occupied one is occupied above this.
 _APART_DEVIATIONS = 4.5  # A bin anywhere is. Of 32 empty bins, one passes in about one run of 10,000.
+_DATE_DEVIATIONS = 2.5  # A column's dates must outweigh its numbers by this.
+_DATE_BINS = (_BIN_EXPONENTS > 0) & (_BIN_EXPONENTS <= 8)  # The years from 1790 to 2149.
 _FEWEST_BINS = 4
 _MOST_BINS = 32
 
@@ -42,19 +45,25 @@ class ColumnRange(NamedTuple):
     texts: float  # The noised count of those that have text.
     centre: float = 0.0
     spread: float = 1.0
+    is_date: bool = False
 
 
-def rough_ranges(statistics: PrivateStatistics, columns: list[Floats], units: float) -> list[ColumnRange]:
+def rough_ranges(
+    statistics: PrivateStatistics, columns: list[Floats], are_dates: list[NDArray[np.bool_]], units: float
+) -> list[ColumnRange]:
     """Find each column's range to a power of 4, and count its numbers and its texts.
 
     Args:
         statistics: What noises and charges the histograms.
         columns: What :func:`numbers_of` gave for one row of each unit.
+        are_dates: Which of those are dates.
         units: The expected number of those rows, which is public.
     """
     counts = np.zeros((len(columns), len(EDGES)), np.int64)  # The last bin is for text.
-    for column_counts, values in zip(counts, columns, strict=True):
+    for column_counts, values, is_date in zip(counts, columns, are_dates, strict=True):
         column_counts[:-1] = histogram(values, EDGES)
+        if statistics.tells_dates:
+            column_counts[:-1] -= 2 * _DATE_BINS * histogram(values[is_date], EDGES)
         column_counts[-1] = (values == TEXT).sum()
     noise = _noise_level(statistics, Statistic.TYPES, len(columns), units)
     if units < _ENOUGH_DEVIATIONS * noise:
@@ -64,15 +73,31 @@ def rough_ranges(statistics: PrivateStatistics, columns: list[Floats], units: fl
             stacklevel=1,
         )
     noised = statistics.histograms(Statistic.TYPES, counts)
-    return [_rough_range(row[:-1], texts=row[-1], noise=noise) for row in noised]
+    ranges = []
+    for signed_counts, texts in zip(noised[:, :-1], noised[:, -1], strict=True):
+        holds_dates = statistics.tells_dates and _holds_dates(signed_counts, noise)
+        sizes = np.where(_DATE_BINS, -signed_counts, signed_counts) if holds_dates else signed_counts
+        ranges.append(_rough_range(sizes, texts=texts, noise=noise)._replace(is_date=holds_dates))
+    return ranges
+
+
+def _holds_dates(signed_counts: Floats, noise: float) -> bool:
+    """Say whether the bin that stands out most is one of dates."""
+    most_dates = -signed_counts[_DATE_BINS].min()
+    most_numbers = max(_scores(signed_counts, noise).max(), signed_counts[ZERO_BIN])
+    return bool(most_dates - _DATE_DEVIATIONS * noise > most_numbers)
+
+
+def _scores(counts: Floats, noise: float) -> Floats:
+    """Rate each bin as the column's peak. Where there is only noise, ordinary sizes are the better guess."""
+    scores = counts - 0.35 * noise * np.abs(_BIN_EXPONENTS - _ORDINARY_EXPONENT)
+    scores[ZERO_BIN] = -np.inf  # Zeros say nothing about a scale.
+    return scores
 
 
 def _rough_range(counts: Floats, *, texts: float, noise: float) -> ColumnRange:
     """Span the bins whose noised ``counts`` stand out. The further from the peak, the more they must."""
-    # Where noise is all there is to see, ordinary sizes are the better guess.
-    scores = counts - 0.35 * noise * np.abs(_BIN_EXPONENTS - _ORDINARY_EXPONENT)
-    scores[ZERO_BIN] = -np.inf  # Zeros say nothing about a scale.
-    peak = scores.argmax()
+    peak = _scores(counts, noise).argmax()
 
     distance = np.abs(_BIN_EXPONENTS - _BIN_EXPONENTS[peak])
     distance[ZERO_BIN] = 0

@@ -86,7 +86,7 @@ class Table:
             self._unit = self.records.column("data.unit", data.unit)
         self.names = _input_names(self.records, data) if names is None else list(names)
         self._inputs = [self.records.column("the input", name) for name in self.names]
-        self._kept = [self.records.column("--keep", name) for name in keep]
+        self._kept = [self.records.as_shown(self.records.column("--keep", name)) for name in keep]
         self.tallies: dict[str, Tally] = {}
         self._unclear_dates: dict[int, str] = {}  # The error for each column that has one, by its position.
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from hushgrad.data.parsed_cells import Cells, Chunk
 from hushgrad.files.cells import TEXT, Form, loose_name
+from hushgrad.files.dates import date_of
 from hushgrad.preprocessing.class_names import Classes
 from hushgrad.tables.reading import Reading
 
@@ -22,13 +23,17 @@ MAX_INPUTS = 100_000
 
 @dataclass(frozen=True)
 class Number:
-    """A column of numbers, which are clamped from ``lower`` to ``upper`` and then standardised."""
+    """A column of numbers, which are clamped from ``lower`` to ``upper`` and then standardised.
+
+    If ``is_date``, they are days since 1970. That changes how they are shown, and not how they are read.
+    """
 
     name: str
     lower: float
     upper: float
     centre: float
     scale: float
+    is_date: bool = False
 
     def __post_init__(self) -> None:
         finite = all(map(math.isfinite, (self.lower, self.upper, self.centre, self.scale)))
@@ -36,15 +41,22 @@ class Number:
             raise ValueError(f"{self.name} has no finite scale")
 
     @classmethod
-    def between(cls, name: str, lower: float, upper: float) -> "Number":
+    def between(cls, name: str, lower: float, upper: float, *, is_date: bool = False) -> "Number":
         """Return a column whose declared bounds are encoded as -2 and 2."""
-        return cls(name, lower, upper, centre=(lower + upper) / 2, scale=(upper - lower) / 4)
+        return cls(name, lower, upper, centre=(lower + upper) / 2, scale=(upper - lower) / 4, is_date=is_date)
+
+    @property
+    def bounds_text(self) -> str:
+        """The bounds, as in "0 to 100"."""
+        if self.is_date:
+            return f"{date_of(self.lower)} to {date_of(self.upper)}"
+        return f"{self.lower:g} to {self.upper:g}"
 
     def encode(self, cells: Cells, reading: Reading) -> NDArray[np.float64]:
         """Return each cell's standardised value, or NaN where it holds no number."""
         values = cells.numbers()
         if reading.version == 1:
-            values[cells.forms() != Form.BASIC] = TEXT
+            values[cells.forms() >= Form.FURTHER] = TEXT
         standardised = (values.clip(self.lower, self.upper) - self.centre) / self.scale
         return np.where(values == TEXT, np.nan, standardised)
 
@@ -118,13 +130,13 @@ class Schema:
     def to_dict(self) -> dict[str, Any]:
         """Return the schema's entries in ``model.json``."""
         columns = [
-            {"type": "number" if isinstance(column, Number) else "category", **asdict(column)}
+            {"type": "number" if isinstance(column, Number) else "category", **_entries(column)}
             for column in self.columns
         ]
         entries = {"columns": columns, "reading": self.reading.to_dict()}
         if isinstance(self.target, Classes):
             return entries | {"classes": list(self.target.names)}
-        return entries | {"target": asdict(self.target)}
+        return entries | {"target": _entries(self.target)}
 
     @classmethod
     def from_dict(cls, about: dict[str, Any]) -> "Schema":
@@ -135,6 +147,13 @@ class Schema:
         if not 0 < schema.inputs <= MAX_INPUTS:
             raise ValueError("it has no columns, or too many")
         return schema
+
+
+def _entries(column: Number | Category) -> dict[str, Any]:
+    entries = asdict(column)
+    if not entries.get("is_date"):
+        entries.pop("is_date", None)
+    return entries
 
 
 def _read_column(entry: dict[str, Any]) -> Number | Category:
@@ -150,6 +169,7 @@ def _read_number(entry: dict[str, Any]) -> Number:
         upper=float(entry["upper"]),
         centre=float(entry["centre"]),
         scale=float(entry["scale"]),
+        is_date=bool(entry.get("is_date")),
     )
 
 

@@ -39,7 +39,6 @@ class Tally:
     missing: int = 0
     unread: int = 0
     clamped: int = 0
-    first_read: str = ""
     first_unread: str = ""
     first_unread_line: int = 0
 
@@ -58,8 +57,6 @@ class Tally:
         if unread.any() and not self.unread:
             self.first_unread = cells.text(int(unread.argmax()))[:60]
             self.first_unread_line = int(lines[unread.argmax()])
-        if not self.first_read and not has_no_value.all():
-            self.first_read = cells.text(int(has_no_value.argmin()))[:60]
         self.rows += len(encoded)
         self.unread += int(unread.sum())
         self.missing += int((has_no_value & ~unread).sum())
@@ -114,7 +111,7 @@ def _problem(records: Records, column: Number | Category, tally: Tally, is_learn
     if isinstance(column, Number) and tally.clamped > _MANY_CLAMPED * numbers:
         problems.append(
             f"{records.path}: {tally.clamped} of {numbers} numbers in {column.name!r} are beyond its bounds, "
-            f"{column.lower:g} to {column.upper:g}, and are clamped; check their units and the bounds"
+            f"{column.bounds_text}, and are clamped; check their units and the bounds"
         )
     if tally.missing == tally.rows >= _FEWEST_ROWS:
         problems.append(f"{records.path}: every cell of {column.name!r} is missing; check the export")

@@ -12,7 +12,7 @@ import numpy as np
 
 from accountants import SecureRandom, durable
 from accountants.versions import require_version
-from hushgrad.config.loading import as_dict, default_of
+from hushgrad.config.loading import as_compared, default_of
 from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
 from hushgrad.files.digests import digest_of
@@ -122,7 +122,7 @@ class ResumeRecord:
 
 def settings_of(config: Config) -> dict[str, Any]:
     """Return the settings that cannot change in a run, as JSON would hold them."""
-    settings = {key: value for key, value in as_dict(config).items() if key not in _MAY_CHANGE}
+    settings = {key: value for key, value in as_compared(config).items() if key not in _MAY_CHANGE}
     for key in _MAY_MOVE:
         if settings[key]:
             settings[key] = "set"

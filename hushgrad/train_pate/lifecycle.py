@@ -11,7 +11,7 @@ from typing import Self
 
 from accountants import Event, SecureRandom, durable
 from accountants.versions import require_version
-from hushgrad.config.loading import as_dict, load_pate_config
+from hushgrad.config.loading import as_compared, load_pate_config
 from hushgrad.config.schema import PateConfig
 from hushgrad.errors import UserError
 from hushgrad.release.writing import write_config
@@ -172,8 +172,8 @@ def note_release(folder: RunFolder, ledger: SharedLedger | None) -> None:
 
 def require_same_settings(config: PateConfig, saved: Path, whose: str) -> None:
     """Raise ``UserError`` at the first setting of ``config`` that is not as in the file ``saved``."""
-    recorded = as_dict(load_pate_config(saved))
-    for key, value in as_dict(config).items():
+    recorded = as_compared(load_pate_config(saved))
+    for key, value in as_compared(config).items():
         has_only_moved = key in _MAY_MOVE and value and recorded[key]
         if value == recorded[key] or key in _MAY_CHANGE or has_only_moved:
             continue

@@ -92,6 +92,10 @@ class Records(ABC):
             raise UserError(f"{field} {name!r} is not a column of {self.path}; {self._fix_for(name)}")
         return positions[0]
 
+    def as_shown(self, position: int) -> int:
+        """Return the position to read for a column's cells as the user sees them. Ask before any reading."""
+        return position
+
     def _fix_for(self, unknown: str) -> str:
         if self.header_is_surely_names:
             fix = f"its columns are {listed(filter(None, self.header))}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
+import pyarrow as pa
 
 from hushgrad.config.schema import DataSourceConfig
 from hushgrad.data.records.base import Batch, Row, batches_of, cell_text
@@ -19,6 +20,7 @@ from hushgrad.errors import UserError, listed
 from hushgrad.files.cell_arrays import as_bytes, from_bytes
 from hushgrad.files.cells import canonical_name
 from hushgrad.files.csv_layout import Layout, SampleRow, layout_of_rows
+from hushgrad.files.number_formats import padded_number
 from hushgrad.files.spool import Shelf
 
 MAX_UNPACKED_BYTES = 1 << 30
@@ -37,6 +39,7 @@ class Workbook(Sheet):
     def __init__(self, path: Path, data: DataSourceConfig, wanted: Sequence[str]) -> None:
         super().__init__(path)
         self._shelf: Shelf | None = None  # openpyxl is slow, so the sheet is parsed once.
+        self._padded: dict[int, dict[int, str]] = {}  # Numbers as their formats show them, by column and row.
         with self._opened() as book:
             self._title, layout = self._choose_sheet(book, data, wanted)
         # The sample is as wide as its widest row, and that row must not decide which cells of others count.
@@ -46,6 +49,23 @@ class Workbook(Sheet):
 
     def where(self, line: int) -> str:
         return f"{self.path}, sheet {self._title!r}, row {line}"
+
+    def as_shown(self, position: int) -> int:
+        """Return the column's position from the end, under which it has the zeros that its format adds.
+
+        Privacy:
+            Formats are for copying alone. A person's id must read alike in rows that are formatted apart.
+        """
+        self._padded[position] = {}
+        return position - len(self.header)
+
+    def _batches(self, columns: Sequence[int]) -> Iterator[Batch]:
+        for batch in super()._batches(columns):
+            for index, position in enumerate(columns):
+                if position < 0 and (padded := self._padded[position + len(self.header)]):
+                    shown = map(padded.get, batch.lines.tolist(), batch.columns[index].to_pylist())
+                    batch.columns[index] = pa.array(shown, pa.string())
+            yield batch
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -106,12 +126,23 @@ class Workbook(Sheet):
     def _filled_rows(self, sheet: Any) -> Iterator[Row]:
         """Yield the rows that are not empty, each without the empty cells at its end."""
         sheet.reset_dimensions()  # Some writers state them wrongly, which would cut the table short.
-        for line, values in enumerate(islice(sheet.iter_rows(values_only=True), MAX_SHEET_ROWS), 1):
+        rows = sheet.iter_rows(values_only=not self._padded)
+        for line, row in enumerate(islice(rows, MAX_SHEET_ROWS), 1):
+            values = self._noting_formats(line, row) if self._padded else row
             cells = list(map(self._cell, values))
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
                 yield line, cells
+
+    def _noting_formats(self, line: int, row: Sequence[Any]) -> list[object]:
+        """Return the values of openpyxl's cells, and keep the padded numbers that were asked for."""
+        for position, padded in self._padded.items():
+            if position < len(row) and (
+                text := padded_number(row[position].value, row[position].number_format)
+            ):
+                padded[line] = text
+        return [cell.value for cell in row]
 
     def _cell(self, value: object) -> str:
         if isinstance(value, datetime) and value.time() == time.min:  # Excel has no type for a date alone.

@@ -108,5 +108,5 @@ def test_a_large_schema_is_cut_short(report, tmp_path):
     write_report(report, tmp_path, about={"classes": list(range(107)), "columns": columns})
     text = Page(tmp_path).text
     assert "98, 99, and 7 more in model.json" in text
-    assert text.count("A number, centred on 1,500 with a spread of 2.5") == 100
+    assert text.count("A number, centred on 1,500 with a standard deviation of 2.5") == 100
     assert "The other 3 columns are in model.json." in text
