@@ -3,8 +3,8 @@
     python tools/lowest_versions.py [--extras] [--venv DIR] [--keep-torch] [PYTEST ARGUMENTS]
 
 Whatever those bring with them, such as typer's click, is at its newest, as it would be for a user.
-The extras need newer versions of some dependencies, so they have a run of their own. The other run leaves
-out the tests that use them.
+The extras need newer versions of a few dependencies, so the tests that use them have a run of their own,
+with --extras. The two runs together are the whole suite.
 """
 
 import argparse
@@ -31,16 +31,19 @@ TEST_TOOLS = [
     "pytest",
     "pytest-xdist",
 ]
+# What the extras bring with them needs later versions of these.
+RAISED_BY_EXTRAS = {"pyarrow", "tqdm", "typer"}
 NAMES_AN_EXTRA = re.compile(r"\b(accelerate|lightning|peft|tensorboard|transformers|trl)\b")
 
 
 def lowest_requirements(*, extras: bool) -> dict[str, str]:
-    """Return a pin by name for each dependency of the package, or else of its extras for users."""
+    """Return a pin by name for each dependency of the package, and with ``extras`` of those for users."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     texts = project["dependencies"]
     if extras:
         by_extra = project["optional-dependencies"]
-        texts = [text for extra in by_extra.keys() - {"dev", "docs"} for text in by_extra[extra]]
+        texts = [text for text in texts if Requirement(text).name not in RAISED_BY_EXTRAS]
+        texts += [text for extra in by_extra.keys() - {"dev"} for text in by_extra[extra]]
     lowest: dict[str, Version] = {}
     for requirement in map(Requirement, texts):
         minimums = [Version(clause.version) for clause in requirement.specifier if clause.operator == ">="]
@@ -68,7 +71,7 @@ def files_that_need_extras() -> list[Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--venv", type=Path, help="Where to install. By default it is under build/.")
-    parser.add_argument("--extras", action="store_true", help="Test the extras' lowest versions instead.")
+    parser.add_argument("--extras", action="store_true", help="Run the tests that use the extras.")
     parser.add_argument("--keep-torch", action="store_true", help="Use this environment's torch.")
     arguments, for_pytest = parser.parse_known_args()
 
@@ -84,7 +87,10 @@ def main() -> None:
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--prefer-binary"]
     subprocess.run([*install, *wanted, *TEST_TOOLS, "--editable", ROOT], check=True)
     print("Testing with", ", ".join(wanted), flush=True)
-    if not arguments.extras:
+    if arguments.extras:
+        paths = [path.relative_to(ROOT).as_posix() for path in files_that_need_extras()]
+        for_pytest += ["--override-ini", "testpaths=" + " ".join(sorted(paths))]
+    else:
         for_pytest += [f"--ignore={path}" for path in files_that_need_extras()]
     sys.exit(subprocess.run([python, "-m", "pytest", *for_pytest], cwd=ROOT).returncode)
 
