@@ -4,10 +4,10 @@ import math
 import threading
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from accountants import BudgetExceeded, Event, Ledger, SecureRandom, Statement, checks, compose
 from accountants import epsilon as epsilon_of
@@ -20,6 +20,7 @@ from pate.aggregators import ABSTAINED, Aggregator, ConfidentGNMax, InteractiveG
 from pate.analysis import ReleasedCost, SmoothRelease
 from pate.analysis.costs import check_noise
 from pate.histograms import Flags, Floats, Ints, as_histograms, as_probabilities
+from pate.journal import Journal, no_journal
 from pate.rows import Rows
 from pate.shards import check_num_teachers
 
@@ -111,6 +112,7 @@ class Curator:
         self._label_by_name: dict[bytes, int] = {}
         self._history: list[_ChargedQueries] = []
         self._released_cost: ReleasedCost | None = None
+        self._journal: Journal = no_journal
         self._lock = threading.Lock()  # It also stops copies, which would spend one plan twice.
 
     # These are read-only, since changing one of them alone would make epsilon false.
@@ -241,7 +243,8 @@ class Curator:
                 assert reservation is not None
                 reservation.spend()
                 run = self._run_so_far()
-                self._released_cost = self._release._draw(run, delta=self._delta, rng=self._rng)
+                cost = self._release._draw(run, delta=self._delta, rng=self._rng)
+                self._released_cost = ReleasedCost(*self._journal("released cost", list(cost)))
             return self._released_cost
 
     def _set_plan(self, aggregator: Aggregator, release: SmoothRelease | None, epsilon: float | None) -> None:
@@ -283,7 +286,10 @@ class Curator:
     def _charge_and_answer(self, votes: Ints, student: Floats | None) -> Ints:
         """Return the labels of as many of these queries as the plan's answers last for."""
         reservations = self._reserve()
-        passed = self._aggregator._passes(votes, student, self._rng)
+        batch = len(self._history)
+        if student is not None:
+            student = self._kept(f"student {batch}", student)
+        passed = self._kept(f"tests {batch}", self._aggregator._passes(votes, student, self._rng))
 
         # The queries after the one that takes the last answer are dropped, and their tests are never shown.
         last_query = int(np.searchsorted(passed.cumsum(), self._answers_left()))
@@ -299,7 +305,11 @@ class Curator:
         self._history.append(_ChargedQueries(votes, student, passed))
 
         answers = self._aggregator._noisy_argmax(votes, self._rng)
-        return np.where(passed, answers, self._aggregator._fallback_labels(student))
+        labels = np.where(passed, answers, self._aggregator._fallback_labels(student))
+        return self._kept(f"labels {batch}", labels)
+
+    def _kept(self, name: str, values: NDArray[Any]) -> NDArray[Any]:
+        return np.array(self._journal(name, values.tolist()), values.dtype)
 
     def _reserve(self) -> _Reservations:
         """Set the whole plan aside as one charge, unless that has been done."""

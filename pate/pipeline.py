@@ -19,6 +19,7 @@ from pate.aggregators import Aggregator, GNMax, InteractiveGNMax
 from pate.analysis import ReleasedCost, SmoothRelease
 from pate.curator import Curator
 from pate.histograms import Floats, Ints
+from pate.journal import Journal, no_journal
 from pate.learners import FittedModel, as_model, seeded_clone, seeded_global_rngs
 from pate.rows import Rows
 from pate.student import METHODS, SELECTIONS, Student, names_two_classes
@@ -134,6 +135,7 @@ class PATE:
         self._fitted_student: FittedModel | None = None
         self._make_student: Callable[..., Student] | None = None
         self._had_ids = False
+        self._journal: Journal = no_journal
         self.features: Any = None
         self.queries: Ints
         self.labels: Ints
@@ -208,8 +210,11 @@ class PATE:
         # Budget is spent from here on.
         self._curator = curator
         self._fitted_student = None
+        self._make_student = None
         self._had_ids = ids is not None
         self.features = features
+        queries, votes = map(np.array, self._journal("votes", [queries.tolist(), votes.tolist()]))
+        curator._journal = self._journal
         if isinstance(curator.aggregator, InteractiveGNMax):
             labels = _ask_in_rounds(curator, student, pool, queries, votes)
         else:
@@ -335,6 +340,11 @@ class PATE:
         return x if self.features is None else self.features.transform(x)
 
 
+def use_journal(job: PATE, journal: Journal) -> None:
+    """Have the one fit of ``job`` keep its votes and answers in ``journal``, or repeat those in there."""
+    job._journal = journal
+
+
 def _default_aggregator(make_curator: Callable[..., Curator], num_teachers: int, num_classes: int) -> GNMax:
     """Plan as many queries as keep sigma to its share of the teachers."""
     sigma_for_one_query = make_curator(GNMax(queries=1)).aggregator.noise
@@ -374,7 +384,8 @@ def _ask_in_rounds(curator: Curator, student: Student, pool: Rows, queries: Ints
             break
         probabilities = np.full((len(this_round), num_classes), 1 / num_classes)
         if names_two_classes(labels):
-            with suppress(ValueError):  # The answers so far may be too few for this model.
+            # The answers so far may be too few for this model, and must not be lost with it.
+            with suppress(Exception):
                 fitted = student.learn(queries[: len(labels)], labels)
                 probabilities = fitted.probabilities(rows.take(pool, queries[this_round]))
         new_labels = curator.ask(queries[this_round], votes[this_round], student=probabilities)

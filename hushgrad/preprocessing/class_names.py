@@ -113,11 +113,7 @@ def spell_classes(statistics: PrivateStatistics, keys: Iterable[str], labels: Ma
     """
     class_keys = set(keys)
     if not class_keys:
-        threshold = statistics.threshold(Statistic.CLASSES)
-        raise UserError(
-            f"no label is common enough to be named, which takes about {threshold:.0f} "
-            "units at this budget; list the classes in data.classes, and check that the labels are classes"
-        )
+        raise none_common(statistics.threshold(Statistic.CLASSES))
     spelling_counts: Counter[str] = Counter()
     for label, count in labels.items():
         if canonical_name(label) in class_keys:
@@ -134,6 +130,14 @@ def spell_classes(statistics: PrivateStatistics, keys: Iterable[str], labels: Ma
         )
         names.append(OTHER)
     return Classes(names)
+
+
+def none_common(threshold: float) -> UserError:
+    """Return the error for labels of which none reaches ``threshold``."""
+    return UserError(
+        f"no label is common enough to be named, which takes about {threshold:.0f} "
+        "units at this budget; list the classes in data.classes, and check that the labels are classes"
+    )
 
 
 def _spell(keys: Iterable[str], common_spellings: Mapping[str, float]) -> dict[str, str]:

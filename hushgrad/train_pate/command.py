@@ -6,12 +6,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import pate
-from accountants import compose, epsilon
+from accountants import epsilon
+from accountants.errors import InvalidArgument
 from accountants.statement import round_up
 from hushgrad.config.loading import load_pate_config
 from hushgrad.config.schema import PateConfig
@@ -31,6 +33,7 @@ from hushgrad.shared_ledger import SharedLedger
 from hushgrad.terminal import duration, print_plan
 from hushgrad.train_pate import learners
 from hushgrad.train_pate.lifecycle import (
+    STUDENT_KEYS,
     PateLifecycle,
     holds_finished_run,
     note_release,
@@ -49,7 +52,7 @@ _TRIAL_TEACHERS = 32  # The most that a dry run trains, to estimate the time.
 def run(config: PateConfig, out: Path, *, overwrite: bool = False, resume: bool = False) -> None:
     """Train the teachers and the student, and publish the results in ``out``.
 
-    A run that stops keeps its finished teachers, any charge to a shared ledger, and any whole result.
+    A run that stops keeps its finished teachers, its charge with all that it has drawn, and any whole result.
 
     Args:
         config: The run's settings.
@@ -66,7 +69,8 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False, resume: bool 
         check_pate_out(out, overwrite=overwrite, resume=resume, locked_by_us=True)
         has_result = resume and folder.result(PATE_RUN).exists()
         if resume and (has_result or has_unfinished_pate_run(out)) and (out / PATE_CONFIG).exists():
-            require_same_settings(config, out / PATE_CONFIG, f"the run in {out}")
+            free = () if has_result else STUDENT_KEYS
+            require_same_settings(config, out / PATE_CONFIG, f"the run in {out}", free)
 
         if has_result:
             shared_ledger = open_shared_ledger(config, out)
@@ -77,7 +81,7 @@ def run(config: PateConfig, out: Path, *, overwrite: bool = False, resume: bool 
         else:
             lifecycle = PateLifecycle(config, folder, resume=resume)
             shared_ledger = lifecycle.shared_ledger
-            job = _make_result(lifecycle, out)
+            job = _make_result(lifecycle, folder)
             _publish(folder, shared_ledger, overwrite=overwrite)
             if job.released_cost:
                 print(job.released_cost)
@@ -109,21 +113,50 @@ def _resume_hint(out: Path) -> Iterator[None]:
         ) from None
 
 
-def _make_result(lifecycle: PateLifecycle, out: Path) -> pate.PATE:
-    """Fit the job, and write the run's result."""
-    config = lifecycle.config
-    prepared = PreparedRun(config, out / UNFINISHED_TEACHERS)
-    started = prepared.start()
-    job = started.job
-    lifecycle.begin(prepared.event(job))
-    with suppress(OSError):  # private/ may have been made by someone else, and votes are not noised.
-        (out / "private").chmod(0o700)
-    _fit_with_messages(config, started, prepared.teachers)
+def _make_result(lifecycle: PateLifecycle, folder: RunFolder) -> pate.PATE:
+    """Fit the job, and write the run's result.
 
-    with lifecycle.drafting(compose(job.ledger.charges)) as draft:
-        write_release(prepared, started, lifecycle.shared_ledger, draft / "release")
-        write_private_results(config, job, draft / "private")
-    return job
+    Privacy:
+        The run pays before its first draw. That is for a table's classes, if they are not declared.
+        Otherwise it is from the votes, which the job gives to its journal first.
+    """
+    config = lifecycle.config
+    with suppress(OSError):  # private/ may have been made by someone else, and votes are not noised.
+        (folder.out / "private").chmod(0o700)
+    prepared = PreparedRun(config, folder.out / UNFINISHED_TEACHERS)
+    event_before_classes = prepared.rehearse()
+    if event_before_classes is not None:
+        lifecycle.begin(event_before_classes)
+        lifecycle.pay(event_before_classes)
+
+    def journal(name: str, value: Any) -> Any:
+        lifecycle.pay(event_before_classes or prepared.event(started.job))
+        return lifecycle.keep(name, value)
+
+    with _cost_in_errors(lifecycle):
+        started = prepared.start(journal)
+    lifecycle.settle_data(started.digest)
+    lifecycle.begin(prepared.event(started.job))
+    with _cost_in_errors(lifecycle):
+        _fit_with_messages(config, started, prepared.teachers)
+        with folder.drafting(PATE_RUN) as draft:
+            write_release(prepared, started, lifecycle.shared_ledger, draft / "release")
+            write_private_results(config, started.job, draft / "private")
+    return started.job
+
+
+@contextmanager
+def _cost_in_errors(lifecycle: PateLifecycle) -> Iterator[None]:
+    """Add to an error that the run has been paid for, if it has."""
+    try:
+        yield
+    except UserError as error:
+        if not lifecycle.is_paid:
+            raise
+        raise UserError(
+            f"{error}. This run's budget is spent. --resume goes on from what it drew, also with another "
+            "student, and --overwrite starts a new run with a budget of its own"
+        ) from None
 
 
 def _fit_with_messages(config: PateConfig, started: StartedRun, teachers: int) -> None:
@@ -137,6 +170,8 @@ def _fit_with_messages(config: PateConfig, started: StartedRun, teachers: int) -
     try:
         fit(config, started.job, started.data)
     except ValueError as error:
+        if isinstance(error, InvalidArgument) and error.field == "student":
+            raise UserError(f"the student {error.problem}; change its settings") from None
         raise UserError(str(error)) from None
 
 
@@ -229,7 +264,7 @@ def show_plan(config: PateConfig) -> None:
 
 def _estimate_teachers_seconds(config: PateConfig, started: StartedRun, teachers: int, queries: int) -> float:
     """Time a few teachers on public rows with made-up labels, and scale that up."""
-    _, data, schema = started
+    data, schema = started.data, started.schema
     trial_teachers = min(teachers, _TRIAL_TEACHERS)
     count = trial_teachers * len(data.private) // teachers  # So that their shards are of the real size.
     rows = data.public[torch.arange(count) % len(data.public)]

@@ -1,6 +1,7 @@
 """The features and models of ``hushgrad pate``, and the student as one module from images to scores."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from hushgrad.models.devices import choose_device
 from hushgrad.models.pate_student import GROUP_NORM_EPS, NormalisedScattering, build_student, network
 from hushgrad.tables.schema import Schema
 from hushgrad.train_pate.estimators import Projection, SphereKernel
+from pate.learners import ClassLabels, FittedModel, randomly_labelled
+
+ROLES = ("teachers", "student")
 
 _GRAPH_COMPONENTS = 300
 
@@ -86,6 +90,20 @@ def learner(config: PateConfig, role: str, schema: Schema | None = None) -> Sphe
         device=str(_device(config, role)),
         stack=config.teachers.stack if role == "teachers" else None,
     )
+
+
+def try_networks(config: PateConfig, schema: Schema, public: Tensor) -> None:
+    """Take two steps of each network on a table's public rows, to find out whether it can be trained."""
+    classes = ClassLabels(range(schema.outputs))
+    x, y = randomly_labelled(public.numpy(), classes)
+    for role in ROLES:
+        model = learner(config, role, schema)
+        if not isinstance(model, pate.Network):
+            continue
+        try:
+            FittedModel(replace(model, steps=2), x, y, classes=classes, key=bytes(64)).probabilities(x)
+        except ValueError as error:
+            raise UserError(f"{role}.model fails on public rows with made-up labels: {error}") from None
 
 
 def _device(config: PateConfig, role: str) -> torch.device:

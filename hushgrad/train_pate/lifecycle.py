@@ -1,15 +1,16 @@
 """A PATE run's writes to its folder and to a shared ledger, in an order that survives a kill."""
 
+import hashlib
 import json
 import secrets
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from accountants import Event, SecureRandom, durable
+from accountants.streams import plan_label
 from accountants.versions import require_version
 from hushgrad.config.loading import as_compared, load_pate_config
 from hushgrad.config.schema import PateConfig
@@ -19,8 +20,26 @@ from hushgrad.run_folder import checks
 from hushgrad.run_folder.checks import PATE_CHARGE, PATE_CONFIG, PATE_RUN, UNFINISHED_TEACHERS
 from hushgrad.run_folder.publishing import RunFolder
 from hushgrad.shared_ledger import SharedLedger, purpose_of
+from hushgrad.train_pate.results import public_keys
+from hushgrad.train_pate.seeds import derived_seed
+from hushgrad.train_pate.tables import CALIBRATION
 
-CHARGE_RECORD_VERSION = 1
+CHARGE_RECORD_VERSION = 2  # Version 2 adds the draws and their data, and is also written with no ledger.
+
+# Another student may learn from the same answers.
+STUDENT_KEYS = tuple(
+    f"student.{name}"
+    for name in (
+        "model",
+        "ridge",
+        "hidden",
+        "steps",
+        "batch_size",
+        "learning_rate",
+        "shift",
+        "semi_supervised",
+    )
+)
 
 _MAY_CHANGE = (
     "title",
@@ -33,24 +52,39 @@ _MAY_CHANGE = (
     "training.device",
 )
 _MAY_MOVE = ("data.path", "data.test_path", "data.public_path", "privacy.ledger")
+_PLAN_KEYS = (  # The report has what follows from these, and not the keys.
+    "teachers.count",
+    "aggregator.noise",
+    "aggregator.queries",
+    "aggregator.answers",
+    "aggregator.threshold",
+    "aggregator.threshold_noise",
+    "aggregator.confidence",
+    "privacy.schema_share",
+    "privacy.calibration_share",
+)
 _AFRESH = "or start afresh with --overwrite in place of --resume"
 
 
 @dataclass(kw_only=True)
 class ChargeRecord:
-    """The contents of ``charge.json``, which ties a run to its charge. The names of the fields are stored.
+    """The contents of ``charge.json``, a run's charge and its draws. The names of the fields are stored.
 
     Attributes:
         name: The run's name on the shared ledger.
         seed: A value by which any seed can be recognised.
         seeded_before: How many seeded charges the ledger had before this run's.
         start: The number of the start that drafted the result, or None until the ledger has been charged.
+        data: A hash of the rows on which the teachers voted, or None until they have.
+        draws: The votes, and all that has been drawn with noise, by name.
     """
 
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     seed: str | None
     seeded_before: int
     start: int | None = None
+    data: str | None = None
+    draws: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -59,6 +93,8 @@ class ChargeRecord:
             version = content["format_version"]
             require_version(version, newest=CHARGE_RECORD_VERSION, source=path, error=UserError)
             record = cls(**content["charge"])
+            if version > 1 and content["sha256"] != _checksum(content["charge"]):
+                raise ValueError("its checksum does not match")
             if not (isinstance(record.name, str) and isinstance(record.start, int | None)):
                 raise ValueError("a field has the wrong type")
         except (ValueError, TypeError, LookupError, RecursionError) as error:
@@ -68,7 +104,8 @@ class ChargeRecord:
         return record
 
     def write(self, path: Path) -> None:
-        content = {"format_version": CHARGE_RECORD_VERSION, "charge": asdict(self)}
+        fields = vars(self)
+        content = {"format_version": CHARGE_RECORD_VERSION, "sha256": _checksum(fields), "charge": fields}
         durable.write_text(path, json.dumps(content) + "\n")
 
 
@@ -78,67 +115,96 @@ class PateLifecycle:
     Attributes:
         config: The settings, with the seed from which this run draws.
         shared_ledger: The ledger that the config names, if it does.
+        is_paid: Whether the run has been charged, in its folder and on any shared ledger.
 
     Privacy:
-        The ledger is charged before any answer is written, so every draft has been paid for. A resume that
-        finds no result asks the teachers again at no charge, since the earlier answers were lost in private.
-        Only one start's result can be released, as all starts share the teachers and any seed.
+        The run is paid for before any noise is drawn, and each draw is stored before anything is made of it.
+        A resume repeats the stored draws, so no error and no kill gives a second try. A draw that a kill cut
+        off was lost in private. Of all the copies of a folder, only one can release its result on a ledger.
     """
 
     def __init__(self, config: PateConfig, folder: RunFolder, *, resume: bool) -> None:
-        self.config = config
-        self.shared_ledger = open_shared_ledger(config, folder.out)
+        self.shared_ledger = ledger = open_shared_ledger(config, folder.out)
         self._given_config = config
         self._folder = folder
         self._charge_path = folder.out / PATE_CHARGE
-        self._is_charged = False
-        if self.shared_ledger is None:
-            return
-        seed = _recognition_of(config.seed)
-        self._charge = ChargeRecord(seed=seed, seeded_before=self.shared_ledger.seeded_before)
+        self._charge = ChargeRecord(
+            seed=_recognition_of(config.seed), seeded_before=ledger.seeded_before if ledger else 0
+        )
+        self.is_paid = False
+        self._has_started = False  # Whether this process may draw.
+        self._digest: str | None = None
         if resume and self._charge_path.exists():
-            self._take_over_charge(self.shared_ledger)
-        self.config = replace(config, seed=self.shared_ledger.seed(config.seed, 0))
+            self._take_over_charge()
+        seed = _settings_seed(config)
+        self.config = replace(config, seed=ledger.seed(seed, 0) if ledger else seed)
 
-    def _take_over_charge(self, ledger: SharedLedger) -> None:
+    def _take_over_charge(self) -> None:
+        out = self._folder.out
+        ledger = self.shared_ledger
         earlier = ChargeRecord.read(self._charge_path)
-        if earlier.start is not None:
-            ledger.require_run(earlier.name)
-        if not ledger.holds(earlier.name):  # It was killed just before its charge.
-            return
+        if ledger is not None:
+            if earlier.start is not None:
+                ledger.require_run(earlier.name)
+            if not ledger.holds(earlier.name):  # It was killed just before its charge.
+                return
         if earlier.seed != self._charge.seed:
-            raise UserError(f"seed is not that of the run in {self._folder.out}; set it as it was, {_AFRESH}")
-        ledger.require_unreleased(earlier.name)
-        ledger.seeded_before = earlier.seeded_before
+            raise UserError(f"seed is not that of the run in {out}; set it as it was, {_AFRESH}")
+        if CALIBRATION in earlier.draws:  # It suits only the student for which it was drawn.
+            require_same_settings(self._given_config, out / PATE_CONFIG, f"the run in {out}")
+        if ledger is not None:
+            ledger.require_unreleased(earlier.name)
+            ledger.seeded_before = earlier.seeded_before
         self._charge = earlier
-        self._is_charged = True
+        self.is_paid = True
 
     def begin(self, event: Event) -> None:
         """Refuse a plan that does not fit the ledger, and save the settings for ``--resume``."""
-        if self.shared_ledger is not None and not self._is_charged:
+        if self.shared_ledger is not None and not self.is_paid:
             self.shared_ledger.check(self._charge.name, event)
         teachers = self._folder.out / UNFINISHED_TEACHERS
         teachers.mkdir(mode=0o700, exist_ok=True)
         write_config(self._given_config, teachers / "config.yaml")
 
-    @contextmanager
-    def drafting(self, event: Event) -> Iterator[Path]:
-        """Charge ``event``, and yield a folder which becomes the run's result if the block succeeds."""
+    def settle_data(self, digest: str) -> None:
+        """Refuse rows that are not those on which the stored votes were cast."""
+        if self._charge.data not in (None, digest):
+            raise UserError(
+                f"the private rows or the pool have changed since the run in {self._folder.out} got its "
+                f"answers; restore them, {_AFRESH}"
+            )
+        self._digest = digest
+
+    def pay(self, event: Event) -> None:
+        """Charge the whole run, unless an earlier start has. After that it is resumed, or given up."""
+        if self._has_started:
+            return
         try:
-            if not self._is_charged:
+            if not self.is_paid:
                 self._folder.drop(PATE_RUN)  # An earlier run's files must not pass for this one's.
                 self._charge_path.parent.mkdir()
-                write_config(self._given_config, self._folder.out / PATE_CONFIG)
+            write_config(self._given_config, self._folder.out / PATE_CONFIG)
+            self._charge.write(
+                self._charge_path
+            )  # First, so that a crash cannot leave a charge with no owner.
             if self.shared_ledger is not None:
-                self._pay(self.shared_ledger, event)
-            with self._folder.drafting(PATE_RUN) as draft:
-                yield draft
+                self._start_on(self.shared_ledger, event)
         finally:
             if not checks.has_unfinished_pate_run(self._folder.out):
                 self._folder.drop(PATE_RUN)
+        self.is_paid = True
+        self._has_started = True
 
-    def _pay(self, ledger: SharedLedger, event: Event) -> None:
-        self._charge.write(self._charge_path)  # First, so that a crash cannot leave a charge with no owner.
+    def keep(self, name: str, value: Any) -> Any:
+        """Return the first value that the run had under ``name``. This is its :class:`Journal`."""
+        assert self._has_started
+        if name not in self._charge.draws:
+            self._charge.draws[name] = value
+            self._charge.data = self._charge.data or self._digest
+            self._charge.write(self._charge_path)
+        return self._charge.draws[name]
+
+    def _start_on(self, ledger: SharedLedger, event: Event) -> None:
         try:
             self._charge.start = ledger.start(self._charge.name, event)
         except UserError:
@@ -170,12 +236,12 @@ def note_release(folder: RunFolder, ledger: SharedLedger | None) -> None:
     ledger.release(charge.name, charge.start, again=False)
 
 
-def require_same_settings(config: PateConfig, saved: Path, whose: str) -> None:
-    """Raise ``UserError`` at the first setting of ``config`` that is not as in the file ``saved``."""
+def require_same_settings(config: PateConfig, saved: Path, whose: str, free: Collection[str] = ()) -> None:
+    """Raise ``UserError`` at the first setting that is neither ``free`` nor as in the file ``saved``."""
     recorded = as_compared(load_pate_config(saved))
     for key, value in as_compared(config).items():
         has_only_moved = key in _MAY_MOVE and value and recorded[key]
-        if value == recorded[key] or key in _MAY_CHANGE or has_only_moved:
+        if value == recorded[key] or key in _MAY_CHANGE or key in free or has_only_moved:
             continue
         raise UserError(
             f"{key} is {_shown(value)}, but {_shown(recorded[key])} in {whose}; set it as it was, {_AFRESH}"
@@ -192,6 +258,17 @@ def holds_finished_run(config: PateConfig, out: Path, *, overwrite: bool) -> boo
         return True
     warnings.warn(f"{out} has no unfinished run, so this one starts from the beginning", stacklevel=1)
     return False
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
+
+def _settings_seed(config: PateConfig) -> int | None:
+    """People try one seed with several settings, and noise that those runs shared would cancel."""
+    settings = as_compared(config)
+    label = plan_label([settings[key] for key in (*public_keys(config), *_PLAN_KEYS)])
+    return derived_seed(config.seed, f"settings {label}")
 
 
 def _recognition_of(seed: int | None) -> str | None:

@@ -53,13 +53,13 @@ def write_release(
 ) -> None:
     """Write the student, the report and the plot of the budget, once the job has been fitted."""
     config = prepared.config
-    job, data, schema = started
+    job, data, schema = started.job, started.data, started.schema
     if schema is None:
         model, metadata = learners.export(config, job)
         about = {}
     else:
         assert prepared.tables is not None
-        is_calibrated = prepared.tables.calibrate(job.student, schema, data)
+        is_calibrated = prepared.tables.calibrate(job.student, schema, data, started.seed, started.journal)
         model = tables.export(schema, job.student)
         metadata = {"method": "pate", "model": config.student.model, "hidden": config.student.hidden}
         about = {"data": "tabular", **metadata, **schema.to_dict(), "header": config.data.header}
@@ -70,7 +70,7 @@ def write_release(
 
     test_accuracy = accuracy(model, data.test) if len(data.test) else None
     privacy = _privacy_section(prepared, job, shared_ledger)
-    report = report_of(privacy, config, _public_keys(config), test_accuracy=test_accuracy)
+    report = report_of(privacy, config, public_keys(config), test_accuracy=test_accuracy)
     if schema is not None:
         report |= _table_sections(model, schema, data.test)
 
@@ -139,7 +139,7 @@ def _plan_figures(prepared: PreparedRun, job: pate.PATE) -> dict[str, Any]:
     }
 
 
-def _public_keys(config: PateConfig) -> list[str]:
+def public_keys(config: PateConfig) -> list[str]:
     """Return the public keys that apply to this run's data and models."""
     keys = list(_PUBLIC_KEYS)
     for role, model in (("teachers", config.teachers.model), ("student", config.student.model)):

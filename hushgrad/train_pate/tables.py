@@ -1,7 +1,9 @@
 """PATE on a table. The inputs' schema comes from the public pool, so only the classes cost anything."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, count
 
 import numpy as np
 import torch
@@ -23,8 +25,9 @@ from hushgrad.metrics import score_rows
 from hushgrad.models.networks import logits_and_labels
 from hushgrad.noised_queries import NoisedQueries
 from hushgrad.preprocessing import class_names
-from hushgrad.preprocessing.class_names import MISSING, Classes, learn_classes
+from hushgrad.preprocessing.class_names import MISSING, Classes, count_names, learn_classes
 from hushgrad.preprocessing.private_statistics import PrivateStatistics, Statistic, StatisticsBudget
+from hushgrad.quality.calibration import Correction
 from hushgrad.quality.classifier import Classifier
 from hushgrad.tables.checks import check_tables
 from hushgrad.tables.inference import SchemaInference
@@ -33,7 +36,11 @@ from hushgrad.tables.reader import Table
 from hushgrad.tables.schema import Expand, Schema
 from hushgrad.tables.target_checks import require_two_targets
 from hushgrad.tasks.output_layer import corrector
+from hushgrad.train_pate.seeds import derived_seed
 from hushgrad.train_pate.setup import Split, pool_size
+from pate.journal import Journal
+
+CALIBRATION = "calibration"  # Its name in the journal.
 
 _SCHEMA_SHARE = 0.1  # Fixed, since PATE does not treat the number of units as public.
 _CALIBRATION_SHARE = 0.05
@@ -48,6 +55,8 @@ class Tables:
     Attributes:
         private_rows: The number of rows in the private table. It is not noised.
         pool_size: The number of public rows that the teachers may be asked about.
+        input_schema: The input columns, with placeholders for the classes.
+        public: The pool's rows, as a network takes them.
         statistics_budget: What learning any undeclared classes and calibrating the student cost.
     """
 
@@ -83,37 +92,59 @@ class Tables:
         self.pool_size = public_rows.count if data.public_path else pool_size(data.public, public_rows.count)
         separate_pool = None if self._pool is self._test else self._pool
         check_tables(self._private, {"data.test_path": self._test, "data.public_path": separate_pool}, data)
-        self._input_schema = _input_schema(self._pool, public_rows, data)
+        self.input_schema = _input_schema(self._pool, public_rows, data)
         self.statistics_budget = _statistics_budget(config)
 
-    def learn(self, ledger: Ledger | None) -> tuple[Schema, Split]:
-        """Learn any classes that are not declared, and encode the rows.
+        # Encoding can refuse a table, so it does not wait for the classes, which may have to be paid for.
+        tables = dict.fromkeys(filter(None, (self._private, self._pool, self._test)))
+        self._inputs = {table: table.encoded(self.input_schema).tensors[0] for table in tables}
+        pool = self._inputs[self._pool][: self.pool_size]
+        self.public = _expanded(self.input_schema, pool, torch.ones(len(pool), dtype=torch.bool))
+
+    @property
+    def learns_classes(self) -> bool:
+        """Whether :meth:`learn` draws noise, since the config does not declare the classes."""
+        return not self._declared_classes
+
+    def require_common_label(self) -> None:
+        """Refuse labels so rare that learning the classes would almost surely be paid for in vain.
+
+        Privacy:
+            Like the other checks of the file, this reads the rows exactly, and may only stop a run.
+        """
+        threshold = self.statistics_budget.threshold(Statistic.CLASSES)
+        if max(count_names(self._label_texts()).values(), default=0) < threshold / 2:
+            raise class_names.none_common(threshold)
+
+    def learn(self, ledger: Ledger | None, journal: Journal) -> tuple[Schema, Split]:
+        """Learn any classes that are not declared, and label the rows.
 
         With no ledger, the classes are not noised, and must not be released.
         """
-        classes = self._learn_classes(ledger)
-        schema = replace(self._input_schema, target=classes)
+        classes = self._learn_classes(ledger, journal)
+        schema = replace(self.input_schema, target=classes)
 
-        inputs, labels = self._private.encoded(schema).tensors
+        inputs = self._inputs[self._private]
+        labels = _labels(self._private, schema)
         classes.check(labels.numpy(), self._private.records.path, "are not trained on")
         has_class = labels >= 0
         ids = list(compress(self._row_names, has_class.tolist())) if self._units.people else None
 
-        pool = self._pool.encoded(schema).tensors[0][: self.pool_size]
         if self._test:
             test = self._test_rows(self._test, schema, classes)
         else:
             test = TensorDataset(inputs[:0], labels[:0])
 
         private = TensorDataset(_expanded(schema, inputs, has_class), labels[has_class])
-        public = _expanded(schema, pool, torch.ones(len(pool), dtype=torch.bool))
-        return schema, Split(private, public, test, ids)
+        return schema, Split(private, self.public, test, ids)
 
     def preview(self, schema: Schema) -> Preview:
-        """Return what a dry run shows of the private table, once :meth:`learn` has encoded it."""
+        """Return what a dry run shows of the private table."""
         return Preview(self._private, schema, self._data)
 
-    def calibrate(self, student: nn.Module, schema: Schema, data: Split) -> bool:
+    def calibrate(
+        self, student: nn.Module, schema: Schema, data: Split, seed: int | None, journal: Journal
+    ) -> bool:
         """Correct the student in place, if the plan has a charge for that, and return whether it has.
 
         The teachers' votes go to the likelier class, so a student learns too little of a rare one.
@@ -127,26 +158,38 @@ class Tables:
         predictor = predictor_of(schema)
         rows = score_rows(student, predictor.outputs, data.private)
         people = None if data.ids is None else np.unique(np.array(data.ids, object), return_inverse=True)[1]
-        rng = SecureRandom(seed=self._seed, stream=f"calibration {plan_label(noise_multiplier)}")
+        rng = SecureRandom(seed=seed, stream=f"calibration {plan_label(noise_multiplier)}")
         queries = NoisedQueries(len(rows), people, noise_multiplier=noise_multiplier, rng=rng)
-        corrector(student, {})(predictor.calibrate(queries, rows))
+        drawn = predictor.calibrate(queries, rows)
+        scale, offsets = journal(CALIBRATION, [float(drawn.scale), drawn.offsets.tolist()])
+        corrector(student, {})(Correction(scale, np.array(offsets)))
         return True
 
-    def _learn_classes(self, ledger: Ledger | None) -> Classes:
-        statistics = PrivateStatistics(self.statistics_budget, ledger, self._seed)
+    def _learn_classes(self, ledger: Ledger | None, journal: Journal) -> Classes:
         if self._declared_classes:
-            classes = Classes(self._declared_classes)
-        else:
-            labels = (label for _, (column,) in self._private.chunks([]) for label in column)
-            one_row_each = self._units.one_row_each(1.0, statistics.rng)
-            classes = learn_classes(statistics, compress(labels, one_row_each))
+            PrivateStatistics(self.statistics_budget, ledger, self._seed).finish()
+            return Classes(self._declared_classes)
+        seed = derived_seed(self._seed, f"labels {sorted(Counter(self._label_texts()).items())}")
+        draws = count()
+        statistics = PrivateStatistics(
+            self.statistics_budget,
+            ledger,
+            seed,
+            run_once=lambda draw: journal(f"classes {next(draws)}", draw()),
+        )
+        one_row_each = self._units.one_row_each(1.0, statistics.rng)
+        classes = learn_classes(statistics, compress(self._label_texts(), one_row_each))
         statistics.finish()
         return classes
+
+    def _label_texts(self) -> Iterator[str]:
+        return (label for _, (column,) in self._private.chunks([]) for label in column)
 
     def _test_rows(self, table: Table, schema: Schema, classes: Classes) -> TensorDataset:
         """Return the rows of the test table that have a label and are not in the pool."""
         start = self.pool_size if table is self._pool else 0
-        inputs, labels = table.encoded(schema)[start:]
+        inputs = self._inputs[table][start:]
+        labels = _labels(table, schema)[start:]
         classes.check(labels.numpy(), table.records.path, "count as wrong")
         labelled = labels != MISSING
         return TensorDataset(inputs[labelled], labels[labelled])
@@ -161,6 +204,14 @@ def predictor_of(schema: Schema) -> Classifier:
 def export(schema: Schema, student: nn.Module) -> nn.Module:
     """Return the student as ``hushgrad train tabular`` would release it, from encoded rows to scores."""
     return nn.Sequential(Expand(schema), student.cpu()).eval()
+
+
+def _labels(table: Table, schema: Schema) -> Tensor:
+    """Return the index of each row's class."""
+    labels = Spool(np.int64)
+    for chunk in table.columns([], with_target=True):
+        labels.extend(schema.encode_target(chunk.column(0)))
+    return torch.from_numpy(labels.finish())
 
 
 def _declared_target(data: PateDataConfig) -> DeclaredColumn | None:

@@ -204,3 +204,20 @@ def test_bad_input_spends_nothing(options, data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         job(ledger=ledger, **options).fit(**dict(x=PRIVATE[0], y=PRIVATE[1], public=POOL) | data)
     assert ledger.charges == ()
+
+
+@pytest.mark.parametrize(
+    "aggregator", [pate.GNMax(queries=30), pate.InteractiveGNMax(threshold=1, queries=30)]
+)
+def test_a_student_that_fails_on_the_answers_has_been_paid_for(aggregator, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("it broke")
+
+    failed = job(aggregator=aggregator)
+    with monkeypatch.context() as patch:
+        patch.setattr(pate.student.Student, "learn", fail)
+        with pytest.raises(ValueError, match="it broke"):
+            failed.fit(*PRIVATE, POOL)
+    with pytest.raises(BudgetExceeded):
+        failed.fit(*PRIVATE, POOL)
+    assert failed.teach(LogisticRegression()).score(*TEST) > 0.9

@@ -141,13 +141,13 @@ def test_other_settings_get_a_run_of_their_own(unpublished, run):
     assert count_charges() == 2
 
 
-def test_a_run_that_the_ledger_refuses_at_the_end_leaves_only_its_teachers(run, here, monkeypatch):
+def test_a_run_that_the_ledger_refuses_after_its_teachers_leaves_only_those(run, here, monkeypatch):
     fit = command.fit
 
     def overtaken(*arguments):
-        fit(*arguments)
         monkeypatch.setattr(command, "fit", fit)
         assert run("pate", *SMALL, "privacy.ledger=ledger.json", "--out", "other")[0] == 0
+        fit(*arguments)
 
     monkeypatch.setattr(command, "fit", overtaken)
     status, _, error = run("pate", *SMALL, "privacy.ledger=ledger.json", "--out", "out")
@@ -182,7 +182,7 @@ def test_an_unfinished_training_run_is_replaced_only_by_a_finished_run(run, here
     with monkeypatch.context() as patch:
         patch.setattr(command, "write_private_results", interrupt)
         assert run("pate", *SMALL, "--out", "out", "--overwrite")[0] == 130
-    assert contents("out/private") == unfinished
+    assert contents("out/private").items() >= unfinished.items()
 
     Path("out/private").chmod(0o755)
     assert run("pate", *SMALL, "--out", "out", "--overwrite")[0] == 0
