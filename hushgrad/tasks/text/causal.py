@@ -1,6 +1,7 @@
 """What the tasks that write text share: the loss on the tokens that have labels, and perplexity."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from dpsgd.clipping.forward import LossFn
 from hushgrad.errors import UserError
 from hushgrad.metrics import Measure, Scoring
-from hushgrad.tasks.text.base import logits_of, scoring_batch_size
+from hushgrad.models.pretrained import LEARNING_RATES
+from hushgrad.tasks.base import DataSplit, PreparedTask
+from hushgrad.tasks.text.base import TextTask, logits_of, scoring_batch_size
 from hushgrad.tasks.text.tokens import IGNORE_INDEX
 
 _WORST_LOSS = 12.0  # Nats a token, on a held-out split. Guessing among 160,000 tokens costs that.
@@ -46,8 +49,32 @@ def token_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     return mean_losses(logits_of(model, batch), next_tokens(batch["labels"]))
 
 
-def by_perplexity(loss: LossFn, max_length: int) -> Scoring:
-    """Score a model before and after training. ``loss`` gives each row's mean loss for a token."""
+def prepared_to_write(
+    task: TextTask[Any],
+    loss: LossFn,
+    train: DataSplit,
+    test: DataSplit | None,
+    metadata: dict[str, Any],
+    device: torch.device,
+) -> PreparedTask:
+    """Make the task's model trainable by ``loss``, which gives each row's mean loss for a token."""
+    save = task.make_trainable()
+    loss = task.in_precision(loss, device)
+    return PreparedTask(
+        model=task.model_on(device),
+        loss=loss,
+        scoring=_by_perplexity(loss, task.max_length),
+        train=train,
+        test=test,
+        save=save,
+        learning_rate=LEARNING_RATES[task.tune],
+        small=False,
+        metadata=metadata,
+    )
+
+
+def _by_perplexity(loss: LossFn, max_length: int) -> Scoring:
+    """Score a model before and after training."""
 
     def score(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         return loss(model, batch)[:, None]

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
-from hushgrad.models.pretrained import LEARNING_RATES
 from hushgrad.preprocessing.private_statistics import PrivateStatistics
 from hushgrad.release.reading import Release
 from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask
 from hushgrad.tasks.text.base import TextTask
-from hushgrad.tasks.text.causal import by_perplexity, require_causal, token_loss
+from hushgrad.tasks.text.causal import prepared_to_write, require_causal, token_loss
 from hushgrad.tasks.text.chat_file import ChatFile, questions
 from hushgrad.tasks.text.chat_rows import BadRow, Chat, chat_of
 from hushgrad.tasks.text.chat_template import ChatTemplate, choose_template
@@ -164,19 +163,7 @@ class ChatTask(TemplateTask):
 
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
         train, test = self.datasets()
-        save = self.make_trainable()
-        loss = self.in_precision(token_loss, device)
-        return PreparedTask(
-            model=self.model_on(device),
-            loss=loss,
-            scoring=by_perplexity(loss, self.max_length),
-            train=train,
-            test=test,
-            save=save,
-            learning_rate=LEARNING_RATES[self.tune],
-            small=False,
-            metadata=self.metadata(),
-        )
+        return prepared_to_write(self, token_loss, train, test, self.metadata(), device)
 
 
 def _has_label(labels: list[int]) -> bool:

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
-from hushgrad.models.pretrained import LEARNING_RATES
 from hushgrad.preprocessing import class_names
 from hushgrad.preprocessing.class_names import MISSING, Classes
 from hushgrad.preprocessing.private_statistics import PrivateStatistics, Statistic
 from hushgrad.release.reading import Release
 from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask, subset
 from hushgrad.tasks.text.base import TextColumnTask
-from hushgrad.tasks.text.causal import by_perplexity, require_causal, token_loss
+from hushgrad.tasks.text.causal import prepared_to_write, require_causal, token_loss
 from hushgrad.tasks.text.encoding import PlainEncoder
 from hushgrad.tasks.text.generation import TextGenerator
 from hushgrad.tasks.text.reading import TextFile, predict_inputs
@@ -91,19 +90,7 @@ class LanguageModelTask(TextColumnTask):
             train, test = self._texts_after_prompts(None, np.where(self.train_has_text, 0, MISSING))
             metadata["prompt"] = self.prompt
 
-        save = self.make_trainable()
-        loss = self.in_precision(token_loss, device)
-        return PreparedTask(
-            model=self.model_on(device),
-            loss=loss,
-            scoring=by_perplexity(loss, self.max_length),
-            train=train,
-            test=test,
-            save=save,
-            learning_rate=LEARNING_RATES[self.tune],
-            small=False,
-            metadata=metadata,
-        )
+        return prepared_to_write(self, token_loss, train, test, metadata, device)
 
     def _texts_alone(self) -> tuple[DataSplit, DataSplit | None]:
         train, test = self.split(

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 
 from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
-from hushgrad.models.pretrained import LEARNING_RATES
 from hushgrad.preprocessing.private_statistics import PrivateStatistics
 from hushgrad.release.reading import Release
 from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask, subset
 from hushgrad.tasks.text.base import TextColumnTask
-from hushgrad.tasks.text.causal import by_perplexity, mean_losses
+from hushgrad.tasks.text.causal import mean_losses, prepared_to_write
 from hushgrad.tasks.text.encoding import PlainEncoder
 from hushgrad.tasks.text.generation import TextGenerator
 from hushgrad.tasks.text.reading import TextFile, predict_inputs
@@ -96,19 +95,8 @@ class TextToTextTask(TextColumnTask):
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
         is_whole = self._train_is_whole
         train, held_out = self.split(self._train_rows, trainable=is_whole, testable=is_whole)
-        save = self.make_trainable()
-        loss = self.in_precision(_target_loss, device)
-        return PreparedTask(
-            model=self.model_on(device),
-            loss=loss,
-            scoring=by_perplexity(loss, self.max_length),
-            train=train,
-            test=self._test or held_out,
-            save=save,
-            learning_rate=LEARNING_RATES[self.tune],
-            small=False,
-            metadata={**self.metadata(), "prompt": self.prompt},
-        )
+        metadata = {**self.metadata(), "prompt": self.prompt}
+        return prepared_to_write(self, _target_loss, train, self._test or held_out, metadata, device)
 
     @staticmethod
     def predict(release: Release, request: PredictRequest) -> Iterator[list[Any]]:
