@@ -105,14 +105,14 @@ class Reader:
 
     def _python(self, script, *arguments):
         if (ROOT / script).is_file():
-            _check_flags(ROOT / script, arguments)
+            check_flags(ROOT / script, arguments)
             return
         assert not arguments
         runpy.run_path(script, run_name="__main__")
         self.said.append(self.capsys.readouterr().out)
 
 
-def _check_flags(script, arguments):
+def check_flags(script, arguments):
     """Our own scripts can take hours at the manual's sizes, so other tests run them at small ones."""
     source = script.read_text("utf-8")
     for flag in (word.partition("=")[0] for word in arguments if word.startswith("--")):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from hushgrad.config.loading import KEYS, PATE_KEYS
-from tests.manual import DOCS, PAGES, ROOT, Reader, blocks
+from tests.manual import DOCS, PAGES, ROOT, Reader, blocks, check_flags
 
 TESTS = {path: path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py")}
 PACKAGES = ("accountants", "dpsgd", "hushgrad", "pate")
@@ -61,6 +61,25 @@ def test_the_reader_notices_a_wrong_block(block, here, capsys):
     (here / "page.md").write_text(f"```{block}\n```")
     with pytest.raises(AssertionError):
         Reader(capsys).follow(here / "page.md")
+
+
+def test_no_command_passes_for_output():
+    """A text block is not run. The generated usage lines are the only commands that belong in one."""
+    commands = [
+        (page.name, line)
+        for page in PAGES
+        for language, block in blocks(page)
+        if language == "text" and page.name != "commands.md"
+        for line in re.findall(r"^(?:python3?|torchrun|pip|hushgrad) \S.*", block, re.MULTILINE)
+    ]
+    assert commands == []
+
+
+def test_the_scripts_that_sentences_name_have_their_flags():
+    for page in PAGES:
+        for command in re.findall(r"`python ((?:benchmarks|scripts|tools)/[^`]+)`", page.read_text("utf-8")):
+            script, *arguments = command.split()
+            check_flags(ROOT / script, arguments)
 
 
 def test_the_files_that_are_named_exist():
