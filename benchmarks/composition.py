@@ -148,13 +148,13 @@ def contenders(rate, sigma, steps, delta):
 def timed(run):
     for cached in (methods.upper_bound, methods._by_pld, rdp.divergences):
         cached.cache_clear()
-    start = time.perf_counter()
-    return run(), time.perf_counter() - start
+    start = time.process_time()
+    return run(), time.process_time() - start
 
 
 def race(rounds):
     print(", ".join(f"{name} {version(name)}" for name in ("dp-accounting", "opacus")))
-    print(f"| Run | Library | Epsilon | ms | Over ours | Sigma for {TARGET:g} | ms | Over ours |")
+    print(f"| Run | Library | Epsilon | CPU ms | Over ours | Sigma for {TARGET:g} | CPU ms | Over ours |")
     print("|---" * 8 + "|")
     for run in RUNS:
         entries = contenders(*run)

@@ -1,4 +1,4 @@
-"""Time PLD on random settings far past the usual ones, and hold it to RDP."""
+"""Take the CPU time of PLD on random settings far past the usual ones, and hold it to RDP."""
 
 import argparse
 import math
@@ -20,9 +20,9 @@ def main():
     for _ in range(args.queries):
         ranges = (0.3, 100), (1e-6, 1), (1, 1e7), (1e-18, 1e-2)
         sigma, rate, steps, delta = (math.exp(source.uniform(*map(math.log, ends))) for ends in ranges)
-        run, start = Poisson(rate, Gaussian(sigma)) * round(steps), time.perf_counter()
+        run, start = Poisson(rate, Gaussian(sigma)) * round(steps), time.process_time()
         lower, upper = epsilon_bounds(run, delta=delta)
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
         loose += lower < 0.99 * upper
         if not 0 <= lower <= upper <= epsilon(run, delta=delta, method="rdp"):
             wrong.append(f"{run} at delta {delta}")

@@ -66,10 +66,9 @@ def race(name, teachers, steps, rounds):
     trials = [[timed(run, *problem, steps) for run in (loop, stacked)] for _ in range(rounds)]
     slow, fast = (statistics.median(trial[side][1] for trial in trials) for side in (0, 1))
     right = [votes[np.arange(QUERIES), y[:QUERIES]].mean() / teachers for votes, _ in trials[0]]
-    print(
-        f"| {name} | {slow:.1f} | {fast:.1f} | {slow / fast:.1f} | {right[0]:.0%}, {right[1]:.0%} |",
-        flush=True,
-    )
+    gains = [looped[1] / at_once[1] for looped, at_once in trials]
+    gain = f"{slow / fast:.1f} ({min(gains):.1f} to {max(gains):.1f})"
+    print(f"| {name} | {slow:.1f} | {fast:.1f} | {gain} | {right[0]:.0%}, {right[1]:.0%} |", flush=True)
 
 
 def analyse(votes):
@@ -86,7 +85,8 @@ def main():
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print("| Network | Loop s | Stacked s | Times faster | Votes that are right |\n|---|---|---|---|---|")
+    print("| Network | Loop s | Stacked s | Times faster (range) | Votes that are right |")
+    print("|---|---|---|---|---|")
     for name in args.networks:
         race(name, args.teachers, args.steps, args.rounds)
     # From no consensus to nearly complete, so that almost no two histograms are alike.

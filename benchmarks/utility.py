@@ -165,7 +165,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("utility.json"), help="where the results are kept")
     parser.add_argument("--figure", type=Path, help="the default is a PNG beside the JSON")
-    parser.add_argument("--runs", type=int, default=5, help="of each point; 0 only draws")
+    parser.add_argument("--runs", type=int, default=3, help="of each point; 0 only draws")
     parser.add_argument("--only", nargs="+", choices=list(dict.fromkeys(each.preset for each in SERIES)))
     parser.add_argument("--mnist", help="a folder of IDX files, in place of a download")
     parser.add_argument("--fashion-mnist", help="the same")
