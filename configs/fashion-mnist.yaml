@@ -1,4 +1,5 @@
-# After Tramer and Boneh 2021. Downloads the data, unless data.path names a folder with the IDX files.
+# A small tanh CNN, after Tramer and Boneh 2021.
+# Downloads the data, unless data.path names a folder with the IDX files.
 data:
   name: fashion-mnist
 model:

@@ -1,4 +1,4 @@
-# The first 9,000 test images are the public pool. The number of teachers follows from epsilon.
+# As pate-mnist, on Fashion-MNIST.
 data:
   name: fashion-mnist
   public: 0.9

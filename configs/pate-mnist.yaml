@@ -1,4 +1,5 @@
-# The first 9,000 test images are the public pool. The number of teachers follows from epsilon.
+# Kernel teachers on scattering features. The first 9,000 test images are the public pool.
+# The number of teachers follows from epsilon.
 data:
   name: mnist
   public: 0.9

@@ -1,4 +1,4 @@
-# A table in CSV, TSV or Parquet. Give data.path and data.target. Nothing here is tuned.
+# A table in CSV, TSV, Excel or Parquet. Give data.path and data.target. Nothing here is tuned.
 data:
   name: tabular
 model:

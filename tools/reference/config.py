@@ -74,7 +74,7 @@ def presets_page() -> Iterator[str]:
     yield "# Presets"
     yield (
         "A preset is a config that ships with hushgrad and runs by its name. Its settings are in\n"
-        "`configs/NAME.yaml`, and its measured accuracy is in [Performance](performance.md#accuracy)."
+        "`configs/NAME.yaml`. [Performance](performance.md#accuracy) has the accuracy of the main ones."
     )
     for command in (TRAIN, PATE):
         yield f"## hushgrad {command.name}"
