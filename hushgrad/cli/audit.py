@@ -13,7 +13,8 @@ from accountants.statement import round_up
 from hushgrad.audit.aggregator import audit_aggregator
 from hushgrad.audit.membership import Attack, membership_attack, plot_attacks
 from hushgrad.audit.training import FEWEST_CANARIES, Audit, audit_training
-from hushgrad.config.schema import Config, PateConfig
+from hushgrad.config.pate_schema import PateConfig
+from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
 from hushgrad.metrics import ACCURACY
 from hushgrad.preprocessing.private_statistics import PrivateStatistics

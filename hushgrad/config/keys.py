@@ -3,7 +3,8 @@
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, get_args
 
-from hushgrad.config.schema import Config, PateConfig
+from hushgrad.config.pate_schema import PateConfig
+from hushgrad.config.schema import Config
 from hushgrad.config.values import NestedParser, Number, Only, Parser, Whole
 
 

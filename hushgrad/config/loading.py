@@ -9,7 +9,8 @@ from typing import Any
 from hushgrad.config.column_overrides import split_column_overrides, with_columns
 from hushgrad.config.entries import Entry, read_file, read_overrides
 from hushgrad.config.keys import PATE, TRAIN, Command, Key, keys_of
-from hushgrad.config.schema import Config, DataConfig, PateConfig
+from hushgrad.config.pate_schema import PateConfig
+from hushgrad.config.schema import Config, DataConfig
 from hushgrad.config.validation import validate_config, validate_entry, validate_text
 from hushgrad.config.values import DeclaredColumn
 from hushgrad.errors import UserError, suggest

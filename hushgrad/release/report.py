@@ -16,7 +16,8 @@ from accountants import EpsilonDelta, Event, Statement, epsilon, in_plain_words,
 from dpsgd.statement import CHECKPOINTS_NOT_COVERED
 from hushgrad import __version__
 from hushgrad.config.loading import as_dict
-from hushgrad.config.schema import BUILT_IN, Config, PateConfig
+from hushgrad.config.pate_schema import PateConfig
+from hushgrad.config.schema import BUILT_IN, Config
 from hushgrad.release.charges import in_words
 from hushgrad.release.html import PateDetails, page, pate_page
 from hushgrad.release.model_card import write_model_card

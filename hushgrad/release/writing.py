@@ -11,7 +11,8 @@ from torch import nn
 
 from accountants import durable
 from hushgrad.config.loading import as_dict
-from hushgrad.config.schema import Config, PateConfig
+from hushgrad.config.pate_schema import PateConfig
+from hushgrad.config.schema import Config
 from hushgrad.data.built_in import BRIGHTEST
 from hushgrad.release.versions import METRICS_VERSION, MODEL_VERSION, SAVED_CONFIG_VERSION
 

@@ -16,7 +16,7 @@ from accountants import epsilon
 from accountants.errors import InvalidArgument
 from accountants.statement import round_up
 from hushgrad.config.loading import load_pate_config
-from hushgrad.config.schema import PateConfig
+from hushgrad.config.pate_schema import PateConfig
 from hushgrad.errors import UserError
 from hushgrad.release.summary import announce
 from hushgrad.run_folder.checks import (

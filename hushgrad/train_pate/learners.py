@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import pate
-from hushgrad.config.schema import LearnerConfig, PateConfig, PateFeaturesConfig
+from hushgrad.config.pate_schema import LearnerConfig, PateConfig, PateFeaturesConfig
 from hushgrad.data.built_in import CLASSES, SIDES
 from hushgrad.errors import UserError
 from hushgrad.features.cache import scatter

@@ -13,7 +13,7 @@ from accountants import Event, SecureRandom, durable
 from accountants.streams import plan_label
 from accountants.versions import require_version
 from hushgrad.config.loading import as_compared, load_pate_config
-from hushgrad.config.schema import PateConfig
+from hushgrad.config.pate_schema import PateConfig
 from hushgrad.errors import UserError
 from hushgrad.release.writing import write_config
 from hushgrad.run_folder import checks

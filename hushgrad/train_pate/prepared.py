@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pate
 from accountants import Event, Ledger, compose
-from hushgrad.config.schema import PateConfig
+from hushgrad.config.pate_schema import PateConfig
 from hushgrad.errors import UserError
 from hushgrad.tables.schema import Schema
 from hushgrad.train_pate import learners

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import pate
 from accountants import compose
 from hushgrad.config.loading import applies_to
-from hushgrad.config.schema import PateConfig
+from hushgrad.config.pate_schema import PateConfig
 from hushgrad.metrics import accuracy, score_rows
 from hushgrad.release.html import PateDetails
 from hushgrad.release.report import itemised_statement, not_covered, report_of, write_pate_report

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import pate
 from accountants import Event, Ledger, compose, epsilon
 from accountants.errors import InvalidArgument
-from hushgrad.config.schema import PateConfig
+from hushgrad.config.pate_schema import PateConfig
 from hushgrad.data.built_in import CLASSES, is_published, load_data, require_other_images
 from hushgrad.errors import UserError
 from hushgrad.tables.schema import Schema

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from accountants import Ledger, SecureRandom
 from accountants.errors import InvalidArgument
 from accountants.streams import plan_label
-from hushgrad.config.schema import PateConfig, PateDataConfig
+from hushgrad.config.pate_schema import PateConfig, PateDataConfig
 from hushgrad.config.values import DeclaredColumn
 from hushgrad.data.holdout import HoldoutSplit
 from hushgrad.data.paths import require_apart, train_and_test

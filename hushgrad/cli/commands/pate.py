@@ -18,7 +18,7 @@ from hushgrad.cli.commands.options import (
     source_argument,
 )
 from hushgrad.config.loading import DEFAULT_PATE_PRESET, load_pate_config
-from hushgrad.config.schema import PateConfig
+from hushgrad.config.pate_schema import PateConfig
 from hushgrad.errors import UserError
 from hushgrad.run_folder.checks import check_pate_out, saved_pate_config
 
