@@ -46,7 +46,7 @@ def column_effects(model: nn.Module, schema: Schema, batch_size: int, focus: str
 
     was_training = model.training
     model.eval()
-    described = []
+    described: list[dict[str, Any]] = []
     for position, (column, grid) in enumerate(zip(columns, grids, strict=True)):
         varied = made_up.repeat(len(grid), 1)
         varied[:, position] = grid.repeat_interleave(rows)
