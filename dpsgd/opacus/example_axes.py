@@ -159,7 +159,10 @@ class ExampleAxes:
         else:
             axis = min(self.default_axis, dimensions - 1)
         if axis is not None and leaf.tensor.layout != torch.strided:
-            raise _ambiguous(leaf, "is sparse")
+            raise ValueError(
+                f"{leaf.path} is sparse, so it cannot be divided among the examples. Pass it after "
+                f"to_dense(), or if all share it give make_private example_axes={{{leaf.argument!r}: None}}"
+            )
         return axis
 
     def _confirm_batched(
@@ -335,12 +338,8 @@ def _ambiguous_list(path: str, argument: ArgumentName, size: int) -> ValueError:
 
 
 def _ambiguous_shape(leaf: Leaf, size: int) -> ValueError:
-    return _ambiguous(leaf, f"has shape {tuple(leaf.tensor.shape)}, with {size} examples")
-
-
-def _ambiguous(leaf: Leaf, cause: str) -> ValueError:
     return ValueError(
-        f"{leaf.path} {cause}, so its example axis is ambiguous. Give make_private "
-        f"example_axes={{{leaf.argument!r}: None}} if all the examples share it, or else the number of its "
-        "axis"
+        f"{leaf.path} has shape {tuple(leaf.tensor.shape)}, with {size} examples, so its example axis is "
+        f"ambiguous. Give make_private example_axes={{{leaf.argument!r}: None}} if all the examples share "
+        "it, or else the number of its axis"
     )

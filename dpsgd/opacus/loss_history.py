@@ -53,14 +53,18 @@ class LossHistory:
             result.refuse(finding, "Give the outputs and the targets the same shape")
         self.doubt(result, finding, "the second length is the batch's by chance")
 
-    def check_scale(self, term: Term, place: Place) -> None:
-        """Check that a term's constants make it the reduction that was declared, or have it repaired."""
+    def check_scale(self, terms: list[Term], place: Place) -> None:
+        """Check that constants make a term, or a loop's terms, the declared reduction, or repair it."""
+        for term in terms:
+            self._check_term(term, place)
+        if terms[0].owned.call.expected_examples is not None and not terms[0].has_fixed_divisor:
+            self._require_no_extra_size(terms, place)
+
+    def _check_term(self, term: Term, place: Place) -> None:
         has_private_size = term.owned.call.expected_examples is not None
         if self._divides_by_the_expected_size(term, place):
             term.has_fixed_divisor = True
             return
-        if has_private_size:
-            self._require_no_extra_size(term, place)
         if term.has_unproven_scale():
             if has_private_size:
                 self._require_changing_constants(term, place)
@@ -104,15 +108,18 @@ class LossHistory:
         if len(sizes) >= _ENOUGH_SIZES:
             term.refuse_reduction()
 
-    def _require_no_extra_size(self, term: Term, place: Place) -> None:
+    def _require_no_extra_size(self, terms: list[Term], place: Place) -> None:
         """Refuse a Python number that keeps step with the batch's size, unless it makes the declared mean."""
+        term = terms[0]
         examples = term.owned.call.examples
-        if examples == 1:
+        if examples == 1 or (term.is_in_a_loop and len(terms) < examples):
             return
-        multiples = term.multiples_of_the_batch_size()
+        # A number that only some turns of a loop have is their own, such as a length.
+        multiples = set.intersection(*(each.multiples_of_the_batch_size() for each in terms))
+        needed = term.owned.call.loss_reduction == "mean" if term.is_in_a_loop else abs(term.missing_power)
         earlier_examples, earlier_multiples = self._latest_multiples.get(place, (examples, set()))
         self._latest_multiples[place] = (examples, multiples)
-        if examples != earlier_examples and len(multiples & earlier_multiples) > abs(term.missing_power):
+        if examples != earlier_examples and len(multiples & earlier_multiples) > needed:
             term.result.refuse(
                 "is scaled by a number that follows the batch's size, which "
                 f"loss_reduction={term.owned.call.loss_reduction!r} does not undo",

@@ -17,6 +17,16 @@ def turns_of_a_loop(terms: list[Term]) -> list[Term]:
     return turns if len({int(term.owned.owners[0]) for term in turns}) > 1 else []
 
 
+def place_in_a_loop(term: Term) -> tuple[int, int] | None:
+    """Return a place that all the turns of a loop share, in a batch of any size. Other terms have none.
+
+    A loop's graph grows with the batch, so a place in the graph would never be met at two sizes.
+    """
+    if not term.is_in_a_loop:
+        return None
+    return hash(tuple(result.operation for result in term.scalings(below=True))), -1
+
+
 def _has_one_chosen_owner(term: Term) -> bool:
     return term.owned.chosen_by == "value" and len(term.owned.owners.unique()) == 1
 
@@ -28,7 +38,9 @@ def _is_one_of_the_batch(term: Term) -> bool:
     if call.loss_reduction == "sum":
         return any(step.operation in ("add", "stack", "cat") for step in steps)
     has_mean = any(step.operation == "mean" and step.sources[0].shape == (call.examples,) for step in steps)
-    return has_mean or any(quotient == 1 for _, quotient in term.multiples_of_the_batch_size(powers=(-1,)))
+    return has_mean or any(
+        quotient == 1 for _, quotient in term.multiples_of_the_batch_size(powers=(-1,), below=False)
+    )
 
 
 def _is_the_only_turn(term: Term) -> bool:

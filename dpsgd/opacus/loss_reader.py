@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dpsgd import torch_internals
 from dpsgd.opacus.loss_graph import COPIES, NORMS, RESHAPES, Edge, Result, is_elementwise
 from dpsgd.opacus.loss_history import LossHistory, Place
-from dpsgd.opacus.loss_loops import turns_of_a_loop
+from dpsgd.opacus.loss_loops import place_in_a_loop, turns_of_a_loop
 from dpsgd.opacus.loss_owners import MIXES, ModelCall, Ownership, follow
 from dpsgd.opacus.loss_probe import UntriedBackward, guesses, keeps_examples_apart
 from dpsgd.opacus.loss_terms import Step, Term
@@ -96,8 +96,11 @@ class LossReader:
                 terms += _terms_below(graph[edge], gradient, owned, summands, unread)
         self._check_positions(terms)
         self._find_a_loop_of_masks(terms)
+        alike: dict[Place, list[Term]] = {}
         for number, term in enumerate(terms):
-            self._history.check_scale(term, (signature, number))
+            alike.setdefault(place_in_a_loop(term) or (signature, number), []).append(term)
+        for place, group in alike.items():
+            self._history.check_scale(group, place)
         return terms, bool(unread)
 
     def _ownership(self, result: Result, owned: list[Ownership], place: Place) -> Ownership:

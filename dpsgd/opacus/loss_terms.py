@@ -125,12 +125,26 @@ class Term:
             weights = weights.float()  # So that the last bits of a double cannot decide a tie.
         return Repair(self.result, values.root, weights.to(values.dtype).expand(values.shape))
 
-    def multiples_of_the_batch_size(self, powers: tuple[int, ...] = (1, -1)) -> set[tuple[int, int]]:
-        """Return each Python number on the path that is one, as its place there and its quotient."""
+    @property
+    def is_in_a_loop(self) -> bool:
+        """Whether the term is one example's, and Python adds it to the others'."""
+        return self._reduction == "loop"
+
+    def scalings(self, *, below: bool) -> list[Result]:
+        """Return what multiplies or divides on the path, and with ``below`` each value before that."""
+        results = [step.result for step in self.path]
+        if below:
+            results += [self.result, *loss_counts.chain_below(self.result)]
+        return [result for result in results if result.operation in _POWERS]
+
+    def multiples_of_the_batch_size(
+        self, powers: tuple[int, ...] = (1, -1), *, below: bool = True
+    ) -> set[tuple[int, int]]:
+        """Return each Python number of the scalings that is one, as its place among them and its quotient."""
         multiples = set()
-        for place, step in enumerate(self.path):
+        for place, scaling in enumerate(self.scalings(below=below)):
             for power in powers:
-                if quotient := self._quotient(step.result, power):
+                if quotient := self._quotient(scaling, power):
                     multiples.add((place, quotient))
         return multiples
 

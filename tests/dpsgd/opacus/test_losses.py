@@ -388,10 +388,43 @@ def test_no_batch_size_and_no_schedule_stops_a_run(name):
 
 def test_a_python_number_that_follows_the_batch_size_stops_the_run():
     with pytest.raises(ValueError, match="follows the batch's size"):
+        train(lambda out, y, _: (out.square() / max(len(y), 1)).sum(), loss_reduction="sum")
+    with pytest.raises(ValueError, match="follows the batch's size"):
         train(lambda out, y, _: out.square().sum() / max(len(y), 1), loss_reduction="sum")
 
 
+@pytest.mark.parametrize(
+    ("loop", "loss_reduction"),
+    [
+        (lambda losses: sum(losses) / len(losses), "sum"),
+        (lambda losses: sum(loss / len(losses) for loss in losses), "sum"),
+        (lambda losses: sum(losses) / len(losses) / len(losses), "mean"),
+    ],
+)
+def test_so_does_one_that_scales_a_python_loop(loop, loss_reduction):
+    def loss_fn(out, y, _):
+        return loop([row.square().sum() for row in out]) if len(y) else out.sum()
+
+    with pytest.raises(ValueError, match="follows the batch's size"):
+        train(loss_fn, loss_reduction=loss_reduction)
+
+
+@pytest.mark.parametrize("loss_reduction", ["mean", "sum"])
+def test_a_loop_may_divide_each_turn_by_a_number_of_its_own(loss_reduction):
+    def loss_fn(out, y, _):
+        if not len(y):
+            return out.sum()
+        total = sum(row.square().sum() / (2 + int(own[0]) % 5) for row, own in zip(out, y, strict=True))
+        return total / len(y) if loss_reduction == "mean" else total
+
+    train(loss_fn, loss_reduction=loss_reduction)
+
+
 DOUBTFUL = {
+    "fixed divisor of a loop": (
+        lambda out, y: sum(row.sum() for row in out) / 7.5,
+        "loss_reduction is 'mean'",
+    ),
     "frozen negatives": (lambda out, y: (out[:, 0] @ hot(y)[:, 0].T).logsumexp(1).mean(), "mm has shape"),
     "broadcast targets": (lambda out, y: (out[:, 0, :1] - first(y)).square().mean(), "sub has shape"),
     "fixed divisor": (lambda out, y: each(out, y).sum() / 7.5, "loss_reduction is 'mean'"),
