@@ -20,7 +20,7 @@ from hushgrad.user_code import public_name
 _CURVE_POINTS = 8
 _HELD_OUT = "Metrics on the held-out units. They take no part in training, so this adds nothing."
 _WARM_START = "The earlier release that training started from"
-_SPLIT = "Each unit was held out or not on a secret coin of its own. The guarantee covers both kinds."
+_SPLIT = "Units were held out independently, at random and in secret. The guarantee covers them too."
 _BESIDE_THE_COUNT = " That leaves aside the exact number of units, which tells such an attacker who is in it."
 
 
