@@ -104,7 +104,7 @@ class _Packer:
 
 
 def _is_code(value: Any) -> bool:
-    if isinstance(value, Enum | PurePath | torch.dtype | torch.device):
+    if isinstance(value, Code | Enum | PurePath | torch.dtype | torch.device):
         return True
     return callable(value) and not isinstance(value, torch.nn.Module)
 

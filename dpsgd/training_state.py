@@ -125,7 +125,7 @@ class TrainingState:
     @torch.no_grad()
     def load(self, state: Mapping[str, Any]) -> None:
         """Restore a result of :meth:`state`, in which :meth:`difference` has found nothing."""
-        self._load_model(state)
+        self.load_model(state)
         self._load_optimizer(state)
         if self.average is not None:
             self.average.values = {} if state["average"] is None else dict(state["average"])
@@ -161,7 +161,9 @@ class TrainingState:
                 f"scheduler is None, but the run that was resumed had a {scheduler_class}; give it one"
             )
 
-    def _load_model(self, state: Mapping[str, Any]) -> None:
+    @torch.no_grad()
+    def load_model(self, state: Mapping[str, Any]) -> None:
+        """Restore only the model's part of ``state``."""
         fresh = self.model.state_dict()
         weights = serialisation.with_code(state["model"], fresh)
         copy_module_versions(fresh, weights)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from accountants import BudgetExceeded
 from dpsgd import serialisation
-from dpsgd.distributed.launch import join_process_group, launched
+from dpsgd.distributed.launch import join_process_group, launched, under_launcher
 from dpsgd.errors import CheckpointError, RankLost, RankTimeout, reason
 
 RANK_TIMEOUT = 600.0
@@ -44,6 +44,7 @@ class Ranks:
         self._timeout = timeout
         self._backend = "gloo"
         self._subgroup: Any = None
+        self.is_launched = False  # Whether there are several ranks, or a launcher has started this one alone.
         if not (join and dist.is_available()):
             return
         if launched() and not dist.is_initialized():
@@ -52,6 +53,7 @@ class Ranks:
         if dist.is_initialized():
             self.rank = dist.get_rank()
             self.count = dist.get_world_size()
+        self.is_launched = self.count > 1 or under_launcher()
 
     @property
     def leads(self) -> bool:
@@ -85,6 +87,12 @@ class Ranks:
         members.count = 1 if group is None else dist.get_world_size(group)
         return members
 
+    def with_timeout(self, timeout: float) -> "Ranks":
+        """Return the same ranks, which wait that many seconds for each other."""
+        ranks = copy.copy(self)
+        ranks._timeout = timeout
+        return ranks
+
     def run_on_rank_zero(self, work: Callable[[], _T]) -> _T:
         """Call ``work`` on rank 0 alone, and give every rank its result or its error."""
         if self.count == 1:
@@ -96,6 +104,18 @@ class Ranks:
         if self.count == 1:
             return [work()]
         return self._run_and_share(range(self.count), work)
+
+    def scatter(self, work: Callable[[], Sequence[_T]]) -> _T:
+        """Call ``work`` on rank 0, and give each rank its own item of the result alone, or the error."""
+        messages: list[_Message] = []
+        self.run_on_rank_zero(lambda: messages.extend(map(serialisation.pack, work())))
+        if not self.leads:
+            item: _T = self._receive(partial(dist.recv, src=0))
+            return item
+        for rank in range(1, self.count):
+            self._send(messages[rank], partial(dist.send, dst=rank))
+        item = serialisation.unpack(*messages[0])
+        return item
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
@@ -175,10 +195,10 @@ class Ranks:
         try:
             for sender in senders:
                 if sender == self.rank:
-                    self._send(message)
+                    self._send(message, partial(dist.broadcast, src=sender))
                     outcomes[sender] = outcome
                 else:
-                    outcomes[sender] = self._receive(sender)
+                    outcomes[sender] = self._receive(partial(dist.broadcast, src=sender))
         finally:
             if failure is not None:  # It says more than a lost connection would.
                 raise failure
@@ -189,19 +209,19 @@ class Ranks:
                 raise error_type(f"on rank {sender}, {outcome['error']}")
         return [outcome["result"] for outcome in outcomes.values()]
 
-    def _send(self, message: _Message) -> None:
+    def _send(self, message: _Message, transfer: Callable[..., Any]) -> None:
         """Send the length of a JSON header, then the header, then the tensors that it describes."""
         tree, tensors = message
         layouts = [(str(tensor.dtype).removeprefix("torch."), tensor.shape) for tensor in tensors]
         header = torch.frombuffer(bytearray(json.dumps([tree, layouts]).encode()), dtype=torch.uint8)
         length = torch.tensor([len(header)], device="cpu")
         for tensor in (length, header, *tensors):
-            self._broadcast_(tensor, self.rank)
+            self._transfer_(tensor, transfer)
 
-    def _receive(self, sender: int) -> Any:
+    def _receive(self, transfer: Callable[..., Any]) -> Any:
         def next_tensor(shape: Any, dtype: torch.dtype) -> Tensor:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")
-            self._broadcast_(tensor, sender)
+            self._transfer_(tensor, transfer)
             return tensor
 
         length = int(next_tensor(1, torch.int64))
@@ -210,10 +230,10 @@ class Ranks:
         tensors = [next_tensor(shape, getattr(torch, dtype)) for dtype, shape in layouts]
         return serialisation.unpack(tree, tensors)
 
-    def _broadcast_(self, tensor: Tensor, sender: int) -> None:
+    def _transfer_(self, tensor: Tensor, transfer: Callable[..., Any]) -> None:
         if tensor.numel():
             with self._raising_rank_lost():
-                dist.broadcast(serialisation.as_bytes(tensor), sender, self._group("gloo"))
+                transfer(serialisation.as_bytes(tensor), group=self._group("gloo"))
 
     def _group(self, backend: str) -> Any:
         key = (dist.group.WORLD, backend, self._timeout)

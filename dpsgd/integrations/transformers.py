@@ -30,6 +30,7 @@ from dpsgd.integrations.framework_run import FrameworkRun
 from dpsgd.integrations.overlap import overlaps
 from dpsgd.integrations.settings import PrivacySettings
 from dpsgd.integrations.transformers_checks import check_arguments, check_overrides
+from dpsgd.integrations.transformers_shards import ShardingTrainer
 from dpsgd.integrations.unit_ids import people_of
 
 __all__ = ["Trainer"]
@@ -38,7 +39,7 @@ STATE_FILE = "privacy.json"
 _UNKNOWN = ("loss", "grad_norm", "train_loss", "total_flos")  # The stock loop would log zeros.
 
 
-class Trainer(transformers.Trainer):
+class Trainer(ShardingTrainer):
     """Takes the stock trainer's arguments, and the privacy settings of :class:`dpsgd.Trainer` by keyword.
 
     The expected batch is ``per_device_train_batch_size * gradient_accumulation_steps * world_size``.
@@ -114,7 +115,6 @@ class Trainer(transformers.Trainer):
         )
         self._private_run = FrameworkRun(settings)
         self._in_loss = False
-        self._in_checkpoint = False
         self._resumed = False
         training_arguments = args[1] if len(args) > 1 else kwargs.get("args")
         if training_arguments is not None:
@@ -240,11 +240,7 @@ class Trainer(transformers.Trainer):
         """Release a checkpoint only once it is whole, so that a crash leaves nothing to redo behind it."""
         self._private_run.require_finite()
         self._private_run.require_release()
-        self._in_checkpoint = True
-        try:
-            super()._save_checkpoint(*args, **kwargs)
-        finally:
-            self._in_checkpoint = False
+        super()._save_checkpoint(*args, **kwargs)
         self._private_run.release()
 
     def _check(self) -> None:

@@ -159,8 +159,3 @@ def _check_fsdp(plugin: Mapping[str, Any]) -> None:
     """Check the settings of accelerate's ``FullyShardedDataParallelPlugin``."""
     if plugin.get("fsdp_version") != 2:
         raise ValueError(f"fsdp is FSDP1, which combines gradients before they are clipped; {_USE_FSDP2}")
-    if "SHARDED" in str(plugin.get("state_dict_type")):
-        raise ValueError(
-            "fsdp_config's state_dict_type is SHARDED_STATE_DICT, whose checkpoints accelerate unpickles; "
-            "use FULL_STATE_DICT"
-        )

@@ -133,7 +133,7 @@ class RunState:
             self._path = None if state["path"] is None else Path(state["path"])
             self._ranks.run_on_all(lambda: self._follow_rank_zero(state, data))
             if self._involves_shards(state):
-                self._load_shards(state)
+                self._training.load(shards.read(state, self._training, self._path, self._ranks))
         except BaseException:
             if folder is not None:
                 folder.unlock()
@@ -200,14 +200,6 @@ class RunState:
 
     def _involves_shards(self, state: dict[str, Any]) -> bool:
         return self._training.is_sharded or "shards" in state
-
-    def _load_shards(self, state: dict[str, Any]) -> None:
-        """Load ``state`` on every rank, each with its own part of the tensors."""
-        if self._path is not None:
-            shards.check_files(self._path, state, self._ranks)
-        own = {}
-        self._ranks.run_on_all(lambda: own.update(shards.for_this_rank(state, self._training, self._path)))
-        self._training.load(own)
 
     def _difference(self, checkpoint: dict[str, Any], data: DatasetFingerprint) -> str | None:
         """Say why ``checkpoint`` is not of this run, or return None if it is."""

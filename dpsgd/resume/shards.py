@@ -87,7 +87,19 @@ def write(folder: Path, state: State, step: int, ranks: Ranks) -> State:
     return {"folder": target.name, "files": files}
 
 
-def check_files(folder: Path, state: State, ranks: Ranks) -> None:
+def read(state: State, training: TrainingState, folder: Path | None, ranks: Ranks) -> State:
+    """Return a hollowed state for ``training`` to load, with this rank's part of each tensor.
+
+    Every rank must call this, and all raise ``CheckpointError`` if any file is damaged.
+    """
+    if folder is not None:
+        _check_files(folder, state, ranks)
+    own: State = {}
+    ranks.run_on_all(lambda: own.update(_for_this_rank(state, training, folder)))
+    return own
+
+
+def _check_files(folder: Path, state: State, ranks: Ranks) -> None:
     """Raise ``CheckpointError`` on every rank unless the files that ``state`` names are as written."""
     shards = state.get("shards", {})
     if "files" not in shards:
@@ -109,8 +121,8 @@ def check_files(folder: Path, state: State, ranks: Ranks) -> None:
     ranks.run_on_all(check_some)
 
 
-def for_this_rank(state: State, training: TrainingState, folder: Path | None) -> State:
-    """Return a hollowed state for ``training`` to load, with its tensors divided as the model now is.
+def _for_this_rank(state: State, training: TrainingState, folder: Path | None) -> State:
+    """Fill a hollowed state, with its tensors divided as the model now is.
 
     They come from the files in ``folder`` if the state names any, and else are this rank's present ones.
     """

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from dpsgd import serialisation
-from dpsgd.distributed.launch import under_launcher
 from dpsgd.distributed.ranks import Ranks
 from dpsgd.sharded_modules import is_sharded, sharded_modules
 from hushgrad.errors import UserError
@@ -31,7 +30,7 @@ def place(model: nn.Module, device: torch.device, ranks: Ranks | None, *, in_bfl
     A pretrained model comes as a map of its files. One layer at a time is read, widened and cut to this
     rank's share, so no rank holds all of it.
     """
-    if ranks is None or (ranks.count == 1 and not under_launcher()):
+    if ranks is None or not ranks.is_launched:
         _widen(model, device)
         return
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.

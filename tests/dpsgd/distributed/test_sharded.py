@@ -6,10 +6,12 @@ import tempfile
 import traceback
 import warnings
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -230,7 +232,21 @@ def _resumable(folder, until, model=None, **changes):
         return weights(model), resumed, len(trainer.ledger.charges)
 
 
-def _hugging_face(folder):
+def _hugging_face_trainer(folder, build, **changes):
+    settings = dict(per_device_train_batch_size=3, max_steps=2, learning_rate=0.1, adam_epsilon=0.1)
+    settings |= dict(lr_scheduler_type="constant", max_grad_norm=0.7, disable_tqdm=True, use_cpu=True)
+    args = transformers.TrainingArguments(str(folder), save_steps=1, **settings | changes)
+    rows = [
+        dict(input_ids=ids, labels=ids, attention_mask=torch.ones_like(ids)) for (ids,) in models.tokens(6)
+    ]
+    data = dict(
+        train_dataset=rows, eval_dataset=[rows[0] | dict(labels=rows[1]["labels"])], data_collator=_padded
+    )
+    return HuggingFaceTrainer(built(build), args, **data, noise_multiplier=0.0, delta=1e-5)
+
+
+@contextmanager
+def _sharding_on_cpus():
     """accelerate shards only on a GPU, so it is told that these CPUs are sharding."""
     real_init = AcceleratorState.__init__
 
@@ -240,30 +256,34 @@ def _hugging_face(folder):
             self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
             self.fsdp_plugin = fsdp_plugin
 
-    def make():
-        settings = dict(
-            per_device_train_batch_size=3, max_steps=2, learning_rate=0.1, adam_epsilon=0.1, save_steps=1
-        )
-        settings |= dict(lr_scheduler_type="constant", max_grad_norm=0.7, disable_tqdm=True, use_cpu=True)
-        args = transformers.TrainingArguments(str(folder), fsdp=True, ddp_backend="gloo", **settings)
-        rows = [
-            dict(input_ids=ids, labels=ids, attention_mask=torch.ones_like(ids))
-            for (ids,) in models.tokens(6)
-        ]
-        data = dict(train_dataset=rows, data_collator=_padded)
-        return HuggingFaceTrainer(built(models.gpt2), args, **data, noise_multiplier=0.0, delta=1e-5)
+    with mock.patch.object(AcceleratorState, "__init__", init), warnings.catch_warnings(action="ignore"):
+        yield dict(fsdp=True, ddp_backend="gloo")
 
-    with mock.patch.object(AcceleratorState, "__init__", init):
-        first = make()
+
+def _hugging_face(folder):
+    with _sharding_on_cpus() as sharding:
+        first = _hugging_face_trainer(folder, models.gpt2, **sharding)
         first.train()
-        resumed = make()
-        with warnings.catch_warnings(action="ignore"):
-            resumed.train(str(folder / "checkpoint-1"))
+        sharding["fsdp_config"] = dict(state_dict_type="SHARDED_STATE_DICT")
+        resumed = _hugging_face_trainer(folder, models.gpt2, **sharding)
+        resumed.train(str(folder / "checkpoint-1"))
         resumed.save_model(str(folder / "final"))
     dist.barrier()
     saved = transformers.GPT2LMHeadModel.from_pretrained(folder / "final")
     recipes = list(first._rows._collate_fn._recipes.values())
     return isinstance(first.model, FSDPModule), recipes, weights(first.model), weights(saved)
+
+
+def _best_adapter(folder):
+    """The first of two steps is the best, by a metric that counts the steps."""
+    best = dict(load_best_model_at_end=True, metric_for_best_model="step", greater_is_better=False)
+    with _sharding_on_cpus() as sharding:
+        trainer = _hugging_face_trainer(
+            folder, models.lora, eval_strategy="steps", eval_steps=1, **best, **sharding
+        )
+        trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+        trainer.train()
+    return weights(trainer.model)
 
 
 def _padded(rows):
@@ -365,6 +385,7 @@ def _cases(folder, until):
         resumed=functools.partial(_resumable, folder / "run", until),
     )
     cases["hugging_face"] = functools.partial(_hugging_face, folder / "hugging_face")
+    cases["best_adapter"] = functools.partial(_best_adapter, folder / "best_adapter")
     cases["refusals"] = functools.partial(_refusals, folder)
     return {name: case for name, case in cases.items() if count in counts_for(name)}
 
@@ -533,6 +554,33 @@ def test_the_hugging_face_trainer_shards_pads_resumes_and_saves(results):
         assert all(recipes)
         for found in both:
             torch.testing.assert_close(found, exact, rtol=0, atol=1e-5)
+
+
+def test_its_checkpoints_are_sharded_and_resume_in_one_process_without_pickle(results, folder, tmp_path):
+    (*_, sharded), _ = results("hugging_face")
+    checkpoint = folder / "hugging_face/checkpoint-1"
+    assert {path.suffix for path in checkpoint.rglob("*.*")} == {".json", ".safetensors"}
+    assert len(list(checkpoint.glob("sharded/shards-*/*"))) == 2
+    trainer = _hugging_face_trainer(tmp_path, models.gpt2, per_device_train_batch_size=6, save_strategy="no")
+    with (
+        mock.patch("pickle.load", side_effect=AssertionError),
+        mock.patch("torch.load", side_effect=AssertionError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        trainer.train(str(checkpoint))
+    assert len(trainer.ledger.charges) == 1
+    torch.testing.assert_close(weights(trainer.model), sharded, rtol=0, atol=1e-5)
+
+
+def test_it_saves_no_frozen_base_and_loads_the_best_adapter(results, folder):
+    adam = functools.partial(torch.optim.Adam, eps=0.1)
+    exact = trained(built(models.lora), models.tokens(6), models.next_token, adam, lr=0.1, steps=1)
+    for found in results("best_adapter"):
+        torch.testing.assert_close(found, exact, rtol=0, atol=1e-5)
+    path, _ = folder.glob("best_adapter/checkpoint-1/sharded/shards-*/*")
+    saved = [name for name in safetensors.torch.load_file(path) if name.startswith("model/")]
+    assert saved
+    assert all("lora_" in name for name in saved)
 
 
 def test_what_cannot_be_trained_is_refused_on_every_rank_before_any_charge(worlds):
