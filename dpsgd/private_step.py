@@ -17,7 +17,7 @@ from dpsgd.clipping.sums import ClippedSum
 from dpsgd.distributed.ownership import noised_mean_over_ranks_
 from dpsgd.distributed.prefetch import Prefetcher
 from dpsgd.distributed.ranks import Ranks
-from dpsgd.distributed.sampling import StepSample, draw_sample
+from dpsgd.distributed.sampling import StepSample, draw_sample, shard_of
 from dpsgd.learning.signal import SignalWatch
 from dpsgd.mechanism import Mechanism, mechanism_for
 from dpsgd.mechanism.units import PrivacyUnits
@@ -64,7 +64,8 @@ class PrivateStep:
         self._graphs = graphs
         self._sync_policy = SyncPolicy()
         self.prefetcher = Prefetcher(units, workers=workers, steps=run.plan.schedule.steps, ranks=ranks)
-        self.signal_watch = SignalWatch(units, self._loop_clipper)
+        own_row = 0 if sharded is None else shard_of(units.count, ranks.rank, ranks.count).start
+        self.signal_watch = SignalWatch(units, self._loop_clipper, own_row)
         # These are made at the first step, when the stream is known.
         self._rng: SecureRandom
         self._mechanism: Mechanism

@@ -28,6 +28,10 @@ class Store(Protocol):
     def bucket_of(self) -> dict[str, int]:
         """Each parameter's bucket, by its name."""
 
+    @property
+    def sends(self) -> bool:
+        """False if it drops whatever it is given, because only the norms are wanted."""
+
     def add(self, bucket: int, totals: Mapping[str, Tensor]) -> None:
         """Add these to the totals of all the bucket's parameters."""
 
@@ -80,7 +84,7 @@ class StreamedSum(ClippedSum):
             lengths_by_group[self._group_of[weight.name]].append(length)
         norms = [math.hypot(*group) for group in lengths_by_group]
 
-        if all(map(math.isfinite, norms)):
+        if all(map(math.isfinite, norms)) and (self._store.sends or self.totals):
             factors = self._factors(torch.tensor(norms, dtype=torch.float64, device="cpu")[:, None])
             parts(partial(self._add_part, lengths, factors[:, 0].tolist()))
             self._send()

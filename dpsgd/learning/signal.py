@@ -46,9 +46,11 @@ class SignalWatch:
     Args:
         units: What the run samples.
         loop_clipper: Makes a clipper for the run's model and loss, with a generator of its own.
+        own_row: A row that this rank may read.
     """
 
-    def __init__(self, units: PrivacyUnits, loop_clipper: Callable[[], Clipper]) -> None:
+    def __init__(self, units: PrivacyUnits, loop_clipper: Callable[[], Clipper], own_row: int = 0) -> None:
+        self._own_row = own_row
         self._units = units
         self._loop_clipper = loop_clipper
         self._steps = 0
@@ -102,7 +104,7 @@ class SignalWatch:
         # A person's rows are a batch already. On a GPU, a made-up index out of range ends the process.
         if self._units.people is not None or any(device.type != "cpu" for device in clipper.devices):
             return False
-        (first_row,) = self._units.reader.read(torch.tensor([0]), SecureRandom(), clipper.devices)
+        (first_row,) = self._units.reader.read(torch.tensor([self._own_row]), SecureRandom(), clipper.devices)
         if any(shape[0] != 1 for shape, _ in first_row.example_shapes):  # So are a row's views.
             return False
 

@@ -7,11 +7,14 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 FOLDER = "adapter"  # At the top of a release, transformers would load it in place of the merged weights.
 SCALE = 2  # LoRA's alpha over its rank.
@@ -20,6 +23,31 @@ _WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _DOWN = ".lora_A.weight"
 _UP = ".lora_B.weight"
+
+
+class _LowRankChange(NamedTuple):
+    """What an adapter adds to one linear layer."""
+
+    down: Tensor
+    up: Tensor
+
+    def require_fit(self, layer: Any) -> None:
+        shape = (self.up.to("meta") @ self.down.to("meta")).shape
+        if shape != (layer.weight if isinstance(layer, nn.Linear) else layer.weight.T).shape:
+            raise RuntimeError("the layer has another shape")
+
+    def merge_into(self, layer: Any) -> None:
+        """Not in place, since a page that is written to stays in memory as long as its file is mapped."""
+        weight = layer.weight.data
+        change = SCALE * self.up.to(weight.device) @ self.down.to(weight.device)
+        layer.weight.data = weight + (change if isinstance(layer, nn.Linear) else change.T)
+
+    def add_to_output(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        change = SCALE * F.linear(F.linear(inputs[0].float(), self.down), self.up)
+        return (output + change).to(output.dtype)
+
+
+_DEFERRED: WeakKeyDictionary[nn.Module, tuple[RemovableHandle, _LowRankChange | None]] = WeakKeyDictionary()
 
 
 def read_adapter(release_folder: Path) -> dict[str, Tensor] | None:
@@ -31,16 +59,48 @@ def read_adapter(release_folder: Path) -> dict[str, Tensor] | None:
 
 
 @torch.no_grad()
-def apply_adapter(model: nn.Module, adapter: Mapping[str, Tensor]) -> None:
-    """Merge an adapter into the weights of the model that it was trained on."""
+def apply_adapter(model: nn.Module, adapter: Mapping[str, Tensor], *, deferred: bool = False) -> None:
+    """Merge an adapter into the weights of the model that it was trained on.
+
+    Args:
+        model: That model.
+        adapter: What :func:`read_adapter` gave.
+        deferred: Whether to leave the large weights in their files until :func:`merge_deferred`. Until then,
+            hooks give the model the outputs that it will have.
+
+    Raises:
+        AttributeError, KeyError, RuntimeError: If the adapter does not fit the model.
+    """
     for name, value in adapter.items():
         if name.endswith(_DOWN):
             layer_name = name.removesuffix(_DOWN)
-            layer: Any = model.get_submodule(layer_name)
-            change = SCALE * adapter[layer_name + _UP] @ value
-            layer.weight.add_(change if isinstance(layer, nn.Linear) else change.T)
+            layer = model.get_submodule(layer_name)
+            change = _LowRankChange(value, adapter[layer_name + _UP])
+            change.require_fit(layer)
+            if deferred:
+                _DEFERRED[layer] = layer.register_forward_hook(change.add_to_output), change
+            else:
+                change.merge_into(layer)
         elif not name.endswith(_UP):
-            model.get_parameter(name).copy_(value)
+            parameter = model.get_parameter(name)
+            parameter.data = parameter.data.float().copy_(value)
+            layer = model.get_submodule(name.rpartition(".")[0])
+            if deferred and layer not in _DEFERRED:  # The layers before it may still be in 16 bits.
+                _DEFERRED[layer] = layer.register_forward_pre_hook(_widen_input), None
+
+
+def merge_deferred(module: nn.Module) -> None:
+    """Finish what :func:`apply_adapter` has deferred in a part of a model, which must now be in float32."""
+    for layer in module.modules():
+        if layer in _DEFERRED:
+            hook, change = _DEFERRED.pop(layer)
+            hook.remove()
+            if change is not None:
+                change.merge_into(layer)
+
+
+def _widen_input(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(x.float() if x.is_floating_point() else x for x in inputs)
 
 
 def lora_factors(model: nn.Module, earlier: Mapping[str, Tensor]) -> dict[str, Tensor]:

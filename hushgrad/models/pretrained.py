@@ -5,7 +5,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -126,12 +126,13 @@ class Pretrained:
             auto_class: The class of transformers that loads it, such as "AutoModelForCausalLM".
             classes: The names of a classifier's outputs. A head of another size is replaced.
             mapped: Whether to keep the files' own dtype, so that the weights stay on the disk until used.
+                The caller must then widen them, and call ``adapters.merge_deferred``.
 
         Raises:
             UserError: If it cannot be loaded, or if weights other than a new head's are missing.
         """
         if self._release is not None and has_only_adapter(self._release):
-            return self._base_with_adapter(self._release, auto_class)
+            return self._base_with_adapter(self._release, auto_class, mapped=mapped)
         dtype = "auto" if mapped else torch.float32
         options: dict[str, Any] = dict(use_safetensors=True, trust_remote_code=False, dtype=dtype)
         if classes is not None:
@@ -154,7 +155,7 @@ class Pretrained:
 
         return self.fetch(load)
 
-    def _base_with_adapter(self, release: Release, auto_class: str) -> Any:
+    def _base_with_adapter(self, release: Release, auto_class: str, *, mapped: bool) -> Any:
         base = self._base or str(self.public_name)
         if self.public_name == LOCAL_FOLDER and not Path(base).expanduser().is_dir():
             raise UserError(
@@ -162,10 +163,10 @@ class Pretrained:
                 "folder as model.name"
             )
         classes = release.classes() if auto_class.endswith("Classification") else None
-        model = Pretrained(base).model(auto_class, classes)
+        model = Pretrained(base).model(auto_class, classes, mapped=mapped)
         adapter = self.adapter_so_far() or {}
         try:
-            adapters.apply_adapter(model, adapter)
+            adapters.apply_adapter(model, adapter, deferred=mapped)
         except (AttributeError, KeyError, RuntimeError):
             raise UserError(
                 f"the adapter in {release.folder} does not fit {base}; set model.name to the model that it "
@@ -292,9 +293,17 @@ def suggest_max_grad_norm(model: nn.Module, logits: Tensor) -> float:
     model from giving every row the commonest class. This one spares a row that is more right than wrong.
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    margin = logits[0, 0] - logits[0, 1]
-    grads = torch.autograd.grad(margin, trained, allow_unused=True)
-    norms = [float(grad.norm()) for grad in grads if grad is not None]
+    norms = []
+
+    def measure_and_drop(parameter: Tensor) -> None:  # A large model's whole gradient may not fit.
+        assert parameter.grad is not None
+        norms.append(float(parameter.grad.float().norm()))
+        parameter.grad = None
+
+    with ExitStack() as hooks:
+        for parameter in trained:
+            hooks.enter_context(parameter.register_post_accumulate_grad_hook(measure_and_drop))
+        torch.autograd.backward(logits[0, 0] - logits[0, 1], inputs=trained)
     total_norm = math.hypot(*norms)
     if not math.isfinite(total_norm):
         return 1.0

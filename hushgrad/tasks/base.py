@@ -51,6 +51,10 @@ class DataSplit(NamedTuple):
     plain: Any = None
 
 
+# The training and test rows of a task that reads no files.
+NO_ROWS: tuple[DataSplit, DataSplit | None] = (DataSplit(None), None)
+
+
 @dataclass(kw_only=True)
 class PreparedTask:
     """All that a run needs to train, score and release a model, whatever the data is.
@@ -72,6 +76,8 @@ class PreparedTask:
         predictor: For a classifier or a regression, what calibrates it and gives the report's metrics.
         correct: Applies a calibration to the whole trained model, before it is saved.
         effects: Gives the report's ``effects`` from the model alone. It takes the class to describe, if any.
+        example_of: Where reading a training row draws at random, what makes the example from the result of
+            the data set's ``stored(row)``. Another rank is sent that, and not one draw.
     """
 
     model: nn.Module
@@ -87,6 +93,7 @@ class PreparedTask:
     predictor: Predictor | None = None
     correct: Callable[[Correction], None] | None = None
     effects: Callable[[str | None], dict[str, Any]] | None = None
+    example_of: Callable[[Any], Any] | None = None
 
 
 class Decoding(NamedTuple):
@@ -147,11 +154,16 @@ class Task(ABC):
         config: The run's config.
         earlier: The release that a warm start continues, if any. It supplies the weights, the classes and the
             preprocessing, which are not learnt again.
+        reads_files: False on the ranks of a sharded run that rank 0 deals rows to. The task then makes only
+            the model and the loss, from ``lead_metadata``, and gives ``NO_ROWS``.
 
     Attributes:
         libraries: The task's own packages, whose versions a report lists.
         not_covered: The task's own exclusions from the guarantee, as sentences of the privacy statement.
         can_calibrate: Whether :meth:`prepare` gives a ``predictor`` and ``correct``.
+        can_be_dealt: Whether the constructor takes ``reads_files``.
+        lead_metadata: Without files, the ``metadata`` that rank 0 has prepared. It is set before
+            :meth:`prepare`.
         units: The units of privacy, and which of them are held out.
         is_public: Whether the training data is a published set, whose size needs no noise.
         training_units: The public number of training units, which is set before :meth:`prepare`. Nothing
@@ -166,6 +178,8 @@ class Task(ABC):
     libraries: tuple[str, ...] = ()
     not_covered: tuple[str, ...] = ()
     can_calibrate = False
+    can_be_dealt = False
+    lead_metadata: Mapping[str, Any]
 
     units: HoldoutSplit
     is_public = False
@@ -177,9 +191,12 @@ class Task(ABC):
     dry_run = False
     skipped_seconds = 0.0
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
         self.config = config
         self.earlier = earlier
+        self.reads_files = reads_files
+        if not reads_files:
+            self.find_units(iter(()), has_test_data=True)
 
     @abstractmethod
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:

@@ -44,7 +44,15 @@ from hushgrad.tables.preview import Preview
 from hushgrad.tables.reader import Table, open_for_model
 from hushgrad.tables.schema import Expand, Schema
 from hushgrad.tables.target_checks import require_two_targets
-from hushgrad.tasks.base import FILE_LAYOUT_NOT_COVERED, DataSplit, PredictRequest, PreparedTask, Task, subset
+from hushgrad.tasks.base import (
+    FILE_LAYOUT_NOT_COVERED,
+    NO_ROWS,
+    DataSplit,
+    PredictRequest,
+    PreparedTask,
+    Task,
+    subset,
+)
 from hushgrad.tasks.class_weights import weighted_loss
 from hushgrad.tasks.output_layer import corrector
 from hushgrad.tasks.prediction import (
@@ -66,12 +74,15 @@ class TabularTask(Task):
 
     not_covered = (FILE_LAYOUT_NOT_COVERED,)
     can_calibrate = True
+    can_be_dealt = True
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
-        super().__init__(config, earlier)
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
+        super().__init__(config, earlier, reads_files=reads_files)
         check_name(config.model.name, "tabular", FLAT_NETWORKS)
         data = config.data
         self._earlier_schema = _released_schema(earlier) if earlier else None
+        if not reads_files:
+            return
         path, test_path = train_and_test(data, SUFFIXES, "people.csv")
         column_names = _column_names(self._earlier_schema) if self._earlier_schema else None
         self._train = Table("data.path", path, data, column_names)
@@ -97,11 +108,11 @@ class TabularTask(Task):
 
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
         config = self.config
-        schema = self._earlier_schema
+        schema = self._earlier_schema if self.reads_files else Schema.from_dict(self.lead_metadata)
         if schema is None:
             schema = self._inference.learn(private_statistics, self.units, self.training_units)
         model = _network(schema, config.model.name, config.model.hidden)
-        train, test = self._datasets(schema)
+        train, test = self._datasets(schema) if self.reads_files else NO_ROWS
         self.load_earlier_weights(model)
 
         batch_size = evaluation_batch(config.model, batch_size_for(schema))
@@ -114,7 +125,7 @@ class TabularTask(Task):
             loss = _squared_error
             assert isinstance(predictor, Regression)
             scoring = predictor.scoring
-        has_tail = "tail" in self.earlier.about if self.earlier else self._inference.target_has_tail
+        has_tail = self._target_has_tail()
         metadata = model_metadata(config.model)
         about = metadata | schema.to_dict() | {"header": config.data.header}
         if has_tail:
@@ -132,6 +143,11 @@ class TabularTask(Task):
             correct=corrector(model, about),
             effects=partial(column_effects, model, schema, batch_size),
         )
+
+    def _target_has_tail(self) -> bool:
+        if not self.reads_files:
+            return "tail" in self.lead_metadata
+        return "tail" in self.earlier.about if self.earlier else self._inference.target_has_tail
 
     def _datasets(self, schema: Schema) -> tuple[DataSplit, DataSplit | None]:
         """Return the training rows, and the test file's rows or else the held-out ones."""

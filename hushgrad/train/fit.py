@@ -100,9 +100,9 @@ def _make_trainer(prepared: PreparedRun, run: OpenRun) -> dpsgd.Trainer:
     return dpsgd.Trainer(
         task.model,
         optimizer,
-        task.train.dataset,
+        prepared.rows.dataset,
         task.loss,
-        **setup.trainer_settings(task, optimizer),
+        **setup.trainer_settings(replace(task, train=prepared.rows), optimizer),
         **own_arguments,
         ledger=_trainers_ledger(prepared, run),
         cuda_graphs=setup.uses_cuda_graphs(task),

@@ -193,11 +193,14 @@ def _decode_plan(stored: dict[str, Any], task: Task) -> BudgetPlan:
 
 
 def _input_digests(setup: TrainingSetup) -> dict[str, str | None]:
-    data = hashlib.sha256(b"%d/" % len(setup.task.units.held))
-    for part in setup.task.contents():
-        data.update(part)
+    digests = {}
+    if setup.task.reads_files:
+        data = hashlib.sha256(b"%d/" % len(setup.task.units.held))
+        for part in setup.task.contents():
+            data.update(part)
+        digests["the training data"] = data.hexdigest()
     warm_start = None if setup.warm_start is None else digest_of(setup.warm_start.release.folder)
-    return {"the training data": data.hexdigest(), "model.warm_start": warm_start}
+    return digests | {"model.warm_start": warm_start}
 
 
 def _checksum(content: Any) -> str:

@@ -28,7 +28,7 @@ from hushgrad.models.networks import secret_initialisation, users_loss
 from hushgrad.preprocessing.private_statistics import PrivateStatistics
 from hushgrad.tasks import task_class
 from hushgrad.tasks.base import PreparedTask, Task
-from hushgrad.train import sharding, untuned
+from hushgrad.train import dealing, sharding, untuned
 from hushgrad.train.budget import BudgetPlan, plan_budget
 from hushgrad.train.unit_count import count_units
 from hushgrad.train.warm_start import load_warm_start
@@ -64,10 +64,11 @@ class TrainingSetup:
     """A config with its data read, and the plan of its budget.
 
     Making one finds the mistakes in the config and the files, and spends nothing. ``key`` stands in for a
-    missing seed in the initial weights, so that a resume can make the same ones.
+    missing seed in the initial weights, so that a resume can make the same ones. With ``ranks`` of a sharded
+    run, only rank 0 reads the data, if the task can have its rows dealt.
     """
 
-    def __init__(self, config: Config, key: int | None = None) -> None:
+    def __init__(self, config: Config, key: int | None = None, ranks: Ranks | None = None) -> None:
         self.device = choose_device(config.training.device)
         if config.training.cuda_graphs and self.device.type != "cuda":
             raise UserError(f"training.cuda_graphs is true, but the device is {self.device}; set it to false")
@@ -80,8 +81,11 @@ class TrainingSetup:
         self._weights_seed = key if self.config.seed is None else self.config.seed
 
         earlier_release = None if self.warm_start is None else self.warm_start.release
+        task_type = task_class(config.data.name)
+        self.deals_rows = ranks is not None and dealing.is_needed(config, ranks)
+        follows = ranks is not None and self.deals_rows and not ranks.leads
         with secret_initialisation(self._weights_seed):
-            self.task = task_class(config.data.name)(self.config, earlier_release)
+            self.task = task_type(self.config, earlier_release, **({"reads_files": False} if follows else {}))
 
     @cached_property
     def plan(self) -> BudgetPlan:
@@ -94,7 +98,7 @@ class TrainingSetup:
 
     def check_data(self) -> None:
         """Refuse or warn of data for which a private release would claim too much."""
-        if self.config.privacy.enabled:
+        if self.config.privacy.enabled and self.task.reads_files:
             self.task.check_data()
 
     def new_ledger(self) -> Ledger | None:
@@ -105,9 +109,14 @@ class TrainingSetup:
     def prepare_task(self, statistics: PrivateStatistics, ranks: Ranks | None = None) -> PreparedTask:
         """Learn the schema through ``statistics``, and build the model and the data sets."""
         self.task.training_units = self.plan.schedule.units
-        with secret_initialisation(self._weights_seed, "weights after the survey"):
-            task = self.task.prepare(statistics, self.device)
-        statistics.finish()
+
+        def prepare() -> PreparedTask:
+            with secret_initialisation(self._weights_seed, "weights after the survey"):
+                task = self.task.prepare(statistics, self.device)
+            statistics.finish()
+            return task
+
+        task = dealing.prepare_in_turn(self.task, prepare, ranks) if ranks and self.deals_rows else prepare()
         if self.config.training.shard:
             in_bfloat16 = self.config.model.precision == "bfloat16"
             sharding.place(task.model, self.device, ranks, in_bfloat16=in_bfloat16)

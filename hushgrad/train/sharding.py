@@ -15,6 +15,7 @@ from dpsgd import serialisation
 from dpsgd.distributed.ranks import Ranks
 from dpsgd.sharded_modules import is_sharded, sharded_modules
 from hushgrad.errors import UserError
+from hushgrad.models.adapters import merge_deferred
 
 if TYPE_CHECKING:
     from dpsgd.distributed.sharding.model import ShardedModel
@@ -99,3 +100,4 @@ def _widen(module: nn.Module, device: torch.device) -> None:
         if not is_sharded(tensor):
             dtype = torch.float32 if tensor.dtype in _16_BITS else tensor.dtype
             tensor.data = tensor.data.to(device, dtype).contiguous()
+    merge_deferred(module)

@@ -41,7 +41,7 @@ from hushgrad.quality.assessment import Predictor
 from hushgrad.quality.classifier import Classifier
 from hushgrad.release.reading import Release
 from hushgrad.release.writing import write_model
-from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask, Task, labelled_rows
+from hushgrad.tasks.base import NO_ROWS, DataSplit, PredictRequest, PreparedTask, Task, labelled_rows
 from hushgrad.tasks.class_weights import weighted_loss
 from hushgrad.tasks.feature_rows import FeatureRows, repeat_to_length
 from hushgrad.tasks.images.backbone import (
@@ -51,7 +51,7 @@ from hushgrad.tasks.images.backbone import (
     trainable_classifier,
     transform_of,
 )
-from hushgrad.tasks.images.datasets import DecodedImages, ImageDataset
+from hushgrad.tasks.images.datasets import DecodedImages, ImageDataset, image_example
 from hushgrad.tasks.images.transform import ImageTransform
 from hushgrad.tasks.output_layer import corrector, pretrained_corrector, restore_offsets
 from hushgrad.tasks.prediction import (
@@ -84,12 +84,14 @@ class ImageTask(Task):
 
     libraries = ("pillow",)
     can_calibrate = True
+    can_be_dealt = True
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
-        super().__init__(config, earlier)
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
+        super().__init__(config, earlier, reads_files=reads_files)
         data = config.data
-        path, test_path = train_and_test(data, ("", ".npz"), "photos")
-        path = cifar.find(path) or path
+        if reads_files:
+            path, test_path = train_and_test(data, ("", ".npz"), "photos")
+            path = cifar.find(path) or path
 
         self._tune = config.model.tune or "head"
         self._backbone = self._choose_backbone()
@@ -107,6 +109,8 @@ class ImageTask(Task):
         if self.known_classes() is None:
             self.statistics = class_names.STATISTICS
 
+        if not reads_files:
+            return
         self._train = self._decode("data.path", path, unit=data.unit)
         self._test = self._decode_test_images(path, test_path)
         row_names = self._train.row_names(by_person=data.unit is not None)
@@ -162,9 +166,12 @@ class ImageTask(Task):
 
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
         config = self.config
-        classes = self.find_classes(private_statistics, self._train.labels)
-        labels = self._class_indices(classes, self._train, "are not trained on")
-        _warn_if_numbered_from_one(classes, self._train.labels, labels)
+        if self.reads_files:
+            classes = self.find_classes(private_statistics, self._train.labels)
+            labels = self._class_indices(classes, self._train, "are not trained on")
+            _warn_if_numbered_from_one(classes, self._train.labels, labels)
+        else:
+            classes = Classes(self.lead_metadata["classes"])
 
         if self._backbone is None:
             classifier = self._network_classifier(classes)
@@ -178,7 +185,8 @@ class ImageTask(Task):
         elif self.is_calibrated():
             correct = pretrained_corrector(model, metadata, lambda: model(self._transform.blank_batch()))
         trained = model if self._extractor is None else model.get_submodule("network")
-        trained.to(device)
+        if not config.training.shard or (self._backbone is not None and self._tune == "head"):
+            trained.to(device)  # Otherwise it is moved a layer at a time, as it is sharded.
         head = self._head_to_train_alone(model, device)
 
         def dataset_of(images: DecodedImages, targets: NDArray[np.int64]) -> Any:
@@ -190,10 +198,13 @@ class ImageTask(Task):
                 return ImageDataset(images.pixels, targets, self._transform)
             return TensorDataset(inputs, torch.from_numpy(targets))
 
-        train, test = self._split_and_augment(dataset_of(self._train, labels), labels)
-        if self._test is not None:
-            test_labels = self._class_indices(classes, self._test, "count as wrong")
-            test = labelled_rows(dataset_of(self._test, test_labels), test_labels)
+        train, test = NO_ROWS
+        if self.reads_files:
+            train, test = self._split_and_augment(dataset_of(self._train, labels), labels)
+            if self._test is not None:
+                test_labels = self._class_indices(classes, self._test, "count as wrong")
+                test = labelled_rows(dataset_of(self._test, test_labels), test_labels)
+        reads_pixels = self._extractor is None and head is None
         batch_size = evaluation_batch(config.model, self._transform.batch_size)
         return PreparedTask(
             model=trained if head is None else head,
@@ -208,6 +219,9 @@ class ImageTask(Task):
             metadata=metadata,
             predictor=Classifier(classes.names, logits_and_labels, batch_size),
             correct=correct,
+            example_of=partial(image_example, self._transform, config.data.augment or ())
+            if reads_pixels
+            else None,
         )
 
     def _class_indices(self, classes: Classes, images: DecodedImages, fate: str) -> NDArray[np.int64]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,12 +81,22 @@ class ImageDataset:
         return len(self._labels)
 
     def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
-        pixels = self._pixels[row]
-        if "flip" in self._augment and torch.rand(()) < 0.5:
-            pixels = pixels[:, ::-1]
-        if "shift" in self._augment:
-            pixels = _shift_at_random(pixels, self._transform.side)
-        return self._transform.normalise(pixels), self._labels[row]
+        return image_example(self._transform, self._augment, self.stored(row))
+
+    def stored(self, row: int) -> tuple[NDArray[np.uint8], Tensor]:
+        """Return an image's pixels and its label, for :func:`image_example`."""
+        return self._pixels[row], self._labels[row]
+
+
+def image_example(transform: ImageTransform, augment: Sequence[str], stored: Any) -> tuple[Tensor, Tensor]:
+    """Return a model's input and its label, from a row of an :class:`ImageDataset` as it is stored."""
+    pixels, label = stored
+    pixels = np.asarray(pixels)
+    if "flip" in augment and torch.rand(()) < 0.5:
+        pixels = pixels[:, ::-1]
+    if "shift" in augment:
+        pixels = _shift_at_random(pixels, transform.side)
+    return transform.normalise(pixels), label
 
 
 def _shift_at_random(pixels: NDArray[np.uint8], side: int) -> NDArray[np.uint8]:

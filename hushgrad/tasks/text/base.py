@@ -48,13 +48,14 @@ class TextTask(Task, Generic[_File]):
 
     libraries = ("transformers",)
     not_covered = (FILE_LAYOUT_NOT_COVERED,)
+    can_be_dealt = True
 
     auto_class: str
     new_head = False
     example_file = "notes.csv"
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
-        super().__init__(config, earlier)
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
+        super().__init__(config, earlier, reads_files=reads_files)
         name = config.model.name
         self.tune = config.model.tune or "lora"
         if name in NETWORKS or is_import_path(name):
@@ -64,12 +65,8 @@ class TextTask(Task, Generic[_File]):
         if self.tune == "head" and not self.new_head:
             raise UserError("model.tune is head, but a language model has no new head; use lora or all")
 
-        # The files come first, since the model may have to be downloaded.
-        path, test_path = train_and_test(config.data, SUFFIXES, self.example_file)
-        self.train_file = self.open("data.path", path)
-        self.test_file = self.open("data.test_path", test_path) if test_path else None
-        self.find_units(self.train_file.row_names(), has_test_data=self.test_file is not None)
-        self.people = self.units.unit_of_row if self.units.people else None
+        if reads_files:  # They come first, since the model may have to be downloaded.
+            self._open_files()
 
         self.source = Pretrained.released(earlier, name) if earlier else Pretrained.named(name)
         if not config.model.merge and (self.tune != "lora" or self.source.adapter_so_far() is None):
@@ -83,6 +80,13 @@ class TextTask(Task, Generic[_File]):
         if self.tune == "lora":
             pretrained.import_library("peft")  # So that its absence stops the run before anything is spent.
         self._try_saving()
+
+    def _open_files(self) -> None:
+        path, test_path = train_and_test(self.config.data, SUFFIXES, self.example_file)
+        self.train_file = self.open("data.path", path)
+        self.test_file = self.open("data.test_path", test_path) if test_path else None
+        self.find_units(self.train_file.row_names(), has_test_data=self.test_file is not None)
+        self.people = self.units.unit_of_row if self.units.people else None
 
     @abstractmethod
     def open(self, field: str, path: Path) -> _File:
@@ -176,8 +180,10 @@ class TextColumnTask(TextTask[TextFile]):
 
     labelled = True
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
-        super().__init__(config, earlier)
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
+        super().__init__(config, earlier, reads_files=reads_files)
+        if not reads_files:
+            return
         self.train_has_text = self.train_file.has_text()
         self.train_tokens = self.tokenise(self.train_file)
         if self.test_file is not None:

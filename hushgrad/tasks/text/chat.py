@@ -15,7 +15,7 @@ from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
 from hushgrad.preprocessing.private_statistics import PrivateStatistics
 from hushgrad.release.reading import Release
-from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask
+from hushgrad.tasks.base import NO_ROWS, DataSplit, PredictRequest, PreparedTask
 from hushgrad.tasks.text.base import TextTask
 from hushgrad.tasks.text.causal import prepared_to_write, require_causal, token_loss
 from hushgrad.tasks.text.chat_file import ChatFile, questions
@@ -77,8 +77,8 @@ class TemplateTask(TextTask[ChatFile]):
     auto_class = "AutoModelForCausalLM"
     example_file = "chats.jsonl"
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
-        super().__init__(config, earlier)
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
+        super().__init__(config, earlier, reads_files=reads_files)
         require_causal(self.model, config.model.name)
         choose_template(self.tokenizer, config.data.chat_template)
         self.template = ChatTemplate(self.tokenizer, self.embeddings)
@@ -87,8 +87,9 @@ class TemplateTask(TextTask[ChatFile]):
                 "the chat template leaves out what the messages say; set data.chat_template to simple, or to "
                 "a Jinja file that writes each message's content"
             )
-        self._train_rows = self._dataset(self.train_file, self.people)
-        self._test_rows = None if self.test_file is None else self._dataset(self.test_file, None)
+        if reads_files:
+            self._train_rows = self._dataset(self.train_file, self.people)
+            self._test_rows = None if self.test_file is None else self._dataset(self.test_file, None)
         self._stop_at_end_of_turn()
 
     def open(self, field: str, path: Path) -> ChatFile:
@@ -142,6 +143,8 @@ class TemplateTask(TextTask[ChatFile]):
 
     def datasets(self) -> tuple[DataSplit, DataSplit | None]:
         """Return the training rows, and the test file's rows or else the held-out ones."""
+        if not self.reads_files:
+            return NO_ROWS
         train, held_out = self.split(self._train_rows)
         return train, held_out if self._test_rows is None else DataSplit(self._test_rows)
 

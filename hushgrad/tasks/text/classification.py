@@ -21,7 +21,7 @@ from hushgrad.preprocessing.private_statistics import PrivateStatistics
 from hushgrad.quality.assessment import Predictor
 from hushgrad.quality.classifier import Classifier
 from hushgrad.release.reading import Release
-from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask, labelled_rows
+from hushgrad.tasks.base import NO_ROWS, DataSplit, PredictRequest, PreparedTask, labelled_rows
 from hushgrad.tasks.class_weights import weighted_loss
 from hushgrad.tasks.output_layer import pretrained_corrector, restore_offsets
 from hushgrad.tasks.prediction import classification_table
@@ -60,25 +60,28 @@ class TextClassificationTask(TextColumnTask):
     new_head = True
     can_calibrate = True
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
-        super().__init__(config, earlier)
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
+        super().__init__(config, earlier, reads_files=reads_files)
         self.padding_side = "right"
         if self.known_classes() is None:
             self.statistics = class_names.STATISTICS
 
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
-        label_names = self.train_file.labels()
-        classes = self.find_classes(private_statistics, label_names)
-        labels = classes.indices(label_names)
-        classes.check(labels, self.train_file.path, "are not trained on")
-        labels[~self.train_has_text] = MISSING
+        if self.reads_files:
+            label_names = self.train_file.labels()
+            classes = self.find_classes(private_statistics, label_names)
+            labels = classes.indices(label_names)
+            classes.check(labels, self.train_file.path, "are not trained on")
+            labels[~self.train_has_text] = MISSING
+        else:
+            classes = Classes(self.lead_metadata["classes"])
 
         # Loaded again, since the size of the head was not known before.
         model = self.source.model(self.auto_class, classes.names, mapped=self.config.training.shard)
         model.config.pad_token_id = padding_id(self.tokenizer)  # A decoder finds the last token by it.
         self.model = model
         self.padding_side = self._harmless_padding_side()
-        train, test = self._datasets(classes, labels)
+        train, test = self._datasets(classes, labels) if self.reads_files else NO_ROWS
 
         save_model = self.make_trainable()
         made_up = self._made_up_batches()

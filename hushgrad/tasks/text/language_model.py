@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,21 @@ from hushgrad.preprocessing import class_names
 from hushgrad.preprocessing.class_names import MISSING, Classes
 from hushgrad.preprocessing.private_statistics import PrivateStatistics, Statistic
 from hushgrad.release.reading import Release
-from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask, subset
+from hushgrad.tasks.base import NO_ROWS, DataSplit, PredictRequest, PreparedTask, subset
 from hushgrad.tasks.text.base import TextColumnTask
 from hushgrad.tasks.text.causal import prepared_to_write, require_causal, token_loss
 from hushgrad.tasks.text.encoding import PlainEncoder
 from hushgrad.tasks.text.generation import TextGenerator
 from hushgrad.tasks.text.reading import TextFile, predict_inputs
-from hushgrad.tasks.text.tokens import IGNORE_INDEX, TokenDataset, Tokens, padded_by_unit, padded_example
+from hushgrad.tasks.text.tokens import (
+    IGNORE_INDEX,
+    TokenDataset,
+    Tokens,
+    padded_by_unit,
+    padded_example,
+    padding_id,
+    random_window,
+)
 
 LABEL_FIELD = "{label}"  # What stands for a row's label in ``data.prompt``.
 
@@ -37,10 +46,10 @@ class LanguageModelTask(TextColumnTask):
 
     auto_class = "AutoModelForCausalLM"
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
         self.labelled = config.data.target is not None
         self.prompt = _prompt_of(config, earlier)
-        super().__init__(config, earlier)
+        super().__init__(config, earlier, reads_files=reads_files)
         require_causal(self.model, config.model.name)
         known_classes = self.known_classes() if self.labelled else None
         if self.labelled:
@@ -49,7 +58,7 @@ class LanguageModelTask(TextColumnTask):
                 self.statistics = class_names.STATISTICS
         if self.prompt is not None:
             self._prompts(known_classes.names if known_classes else [""])  # To refuse one that is too long.
-        elif self.train_tokens.lengths.max() < 2:
+        elif reads_files and self.train_tokens.lengths.max() < 2:
             raise UserError(
                 f"every text in {self.train_file.path} is one token, which leaves nothing to predict; check "
                 "data.text"
@@ -73,7 +82,9 @@ class LanguageModelTask(TextColumnTask):
 
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
         metadata = self.metadata()
-        if self.prompt is None:
+        if not self.reads_files:
+            train, test = NO_ROWS
+        elif self.prompt is None:
             train, test = self._texts_alone()
         elif self.labelled:
             label_names = self.train_file.labels()
@@ -90,7 +101,10 @@ class LanguageModelTask(TextColumnTask):
             train, test = self._texts_after_prompts(None, np.where(self.train_has_text, 0, MISSING))
             metadata["prompt"] = self.prompt
 
-        return prepared_to_write(self, token_loss, train, test, metadata, device)
+        task = prepared_to_write(self, token_loss, train, test, metadata, device)
+        if self.prompt is None:
+            task.example_of = partial(random_window, padding_id(self.tokenizer, self.embeddings))
+        return task
 
     def _texts_alone(self) -> tuple[DataSplit, DataSplit | None]:
         train, test = self.split(

@@ -30,10 +30,10 @@ class PreferenceTask(TemplateTask):
 
     example_file = "pairs.jsonl"
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
         self._some_pair_differs = False
-        super().__init__(config, earlier)
-        if not self._some_pair_differs:
+        super().__init__(config, earlier, reads_files=reads_files)
+        if reads_files and not self._some_pair_differs:
             raise UserError(
                 f"chosen and rejected are the same in every row of {self.train_file.path}, which leaves "
                 "nothing to learn; check those columns"
@@ -53,9 +53,13 @@ class PreferenceTask(TemplateTask):
     def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
         train, test = self.datasets()
         frozen = None
-        if self.tune != "lora":
+        is_sharded = self.config.training.shard
+        if self.tune != "lora" and not is_sharded:
             frozen = copy.deepcopy(self.model).requires_grad_(False).to(device, torch.float32)
         save_merged = self.make_trainable()
+        if self.tune != "lora" and is_sharded:
+            frozen = self.source.model(self.auto_class, mapped=True).requires_grad_(False)
+            self.model.dpo_reference = _Unsaved(frozen)  # Inside the model, so that it is sharded with it.
         beta = self.config.training.dpo_beta
 
         def save(folder: Path) -> None:
@@ -84,6 +88,25 @@ class PreferenceTask(TemplateTask):
             small=False,
             metadata=self.metadata(),
         )
+
+
+class _Unsaved(nn.Module):
+    """Holds a module that is left out of checkpoints and of the release."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.unsaved = module
+        self.register_state_dict_post_hook(_drop_weights)
+        self.register_load_state_dict_post_hook(_forgive_missing_weights)
+
+
+def _drop_weights(module: nn.Module, weights: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for name in [name for name in weights if name.startswith(prefix)]:
+        del weights[name]
+
+
+def _forgive_missing_weights(module: nn.Module, keys: Any) -> None:
+    keys.missing_keys[:] = [name for name in keys.missing_keys if ".unsaved." not in name]
 
 
 def _margin(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:

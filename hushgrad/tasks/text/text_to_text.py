@@ -15,7 +15,7 @@ from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
 from hushgrad.preprocessing.private_statistics import PrivateStatistics
 from hushgrad.release.reading import Release
-from hushgrad.tasks.base import DataSplit, PredictRequest, PreparedTask, subset
+from hushgrad.tasks.base import NO_ROWS, DataSplit, PredictRequest, PreparedTask, subset
 from hushgrad.tasks.text.base import TextColumnTask
 from hushgrad.tasks.text.causal import mean_losses, prepared_to_write
 from hushgrad.tasks.text.encoding import PlainEncoder
@@ -29,15 +29,17 @@ class TextToTextTask(TextColumnTask):
 
     auto_class = "AutoModelForSeq2SeqLM"
 
-    def __init__(self, config: Config, earlier: Release | None) -> None:
+    def __init__(self, config: Config, earlier: Release | None, *, reads_files: bool = True) -> None:
         self.prompt = config.data.prompt or str(earlier.about.get("prompt", "") if earlier else "")
-        super().__init__(config, earlier)
+        super().__init__(config, earlier, reads_files=reads_files)
         encoder = PlainEncoder(self.tokenizer, self.embeddings)
         if len(encoder.encode_inputs([self.prompt])[0]) >= self.max_length:
             raise UserError(
                 f"data.prompt is {self.prompt!r:.80}, which leaves no room for a text; shorten it, or raise "
                 "data.max_length"
             )
+        if not reads_files:
+            return
         self._train_rows, self._train_is_whole = self._dataset(
             self.train_file, self.train_tokens, self.train_has_text, self.people
         )
@@ -92,11 +94,15 @@ class TextToTextTask(TextColumnTask):
         self.model.generation_config.decoder_start_token_id = start  # So that generation begins there too.
         return start
 
-    def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
+    def _datasets(self) -> tuple[DataSplit, DataSplit | None]:
         is_whole = self._train_is_whole
         train, held_out = self.split(self._train_rows, trainable=is_whole, testable=is_whole)
+        return train, self._test or held_out
+
+    def prepare(self, private_statistics: PrivateStatistics, device: torch.device) -> PreparedTask:
+        train, test = self._datasets() if self.reads_files else NO_ROWS
         metadata = {**self.metadata(), "prompt": self.prompt}
-        return prepared_to_write(self, _target_loss, train, self._test or held_out, metadata, device)
+        return prepared_to_write(self, _target_loss, train, test, metadata, device)
 
     @staticmethod
     def predict(release: Release, request: PredictRequest) -> Iterator[list[Any]]:

@@ -63,6 +63,15 @@ def padded_example(ids: NDArray[Any], labels: NDArray[Any], length: int, padding
     }
 
 
+def random_window(padding: int, stored: Any) -> dict[str, Tensor]:
+    """Return a causal model's example, from a row of a :class:`TokenDataset` as it is stored."""
+    ids = np.asarray(stored[0])
+    length = int(stored[1])
+    if len(ids) > length:
+        ids = ids[int(torch.randint(len(ids) - length + 1, ())) :]
+    return padded_example(ids, ids, length, padding)
+
+
 def embedding_count(model: Any) -> int:
     """Return the number of tokens that the model can read."""
     return model.get_input_embeddings().weight.shape[0]
@@ -175,7 +184,8 @@ class TokenDataset:
         tokens: The texts.
         labels: Each text's class. With None, a text's tokens are its labels.
         people: Each text's person, if the unit is a person.
-        windows: Whether a text that is too long gives a random window, in place of its start.
+        windows: Whether a text that is too long gives a random window, in place of its start. This is for
+            texts without ``labels``, which are padded on the right.
         padding_side: "right", or "left" for a model that reads its answer off the last position.
     """
 
@@ -197,11 +207,14 @@ class TokenDataset:
     def __len__(self) -> int:
         return len(self._padded_lengths)
 
+    def stored(self, row: int) -> tuple[NDArray[np.int32], int]:
+        """Return all of a text's tokens, and the length of its example."""
+        return self._tokens[row], int(self._padded_lengths[row])
+
     def __getitem__(self, row: int) -> dict[str, Tensor]:
-        ids = self._tokens[row]
-        length = int(self._padded_lengths[row])
-        if self._windows and len(ids) > length:
-            ids = ids[int(torch.randint(len(ids) - length + 1, ())) :]
+        if self._windows:
+            return random_window(self._tokens.padding_id, self.stored(row))
+        ids, length = self.stored(row)
         example = padded_example(ids, ids, length, self._tokens.padding_id)
         if self._padding_side == "left":
             example = {name: values.roll(max(length - len(ids), 0)) for name, values in example.items()}
