@@ -291,20 +291,33 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
 
-    def command(name, function, **defaults):
-        own = commands.add_parser(name)
-        own.set_defaults(run=function)
-        for key, value in defaults.items():
-            own.add_argument(f"--{key}", type=type(value), default=value)
-        return own
+    step = commands.add_parser("step")
+    step.set_defaults(run=step_command)
+    step.add_argument("--size", choices=LLAMAS, default="21M")
+    step.add_argument("--ranks", type=int, default=2)
+    step.add_argument("--rows", type=int, default=16)
+    step.add_argument("--length", type=int, default=128)
+    step.add_argument("--rounds", type=int, default=5)
+    step.add_argument("--steps", type=int, default=4)
+    step.add_argument("--no-opacus", dest="opacus", action="store_false")
+    step.add_argument("--no-own-rows", dest="own_rows", action="store_false")
 
-    step = command("step", step_command, size="21M", ranks=2, rows=16, length=128, rounds=5, steps=4)
-    step.add_argument("--opacus", action=argparse.BooleanOptionalAction, default=True)
-    step.add_argument("--own-rows", action=argparse.BooleanOptionalAction, default=True)
-    memory = command("memory", memory_command, size="322M", ranks=4, rows=4, length=32, steps=2)
+    memory = commands.add_parser("memory")
+    memory.set_defaults(run=memory_command)
     runs = ["FSDP2", "sharded", "unsharded"]
     memory.add_argument("--runs", nargs="+", choices=runs, default=runs)
-    command("kills", kills_command, kills=10, steps=7, seed=0)
+    memory.add_argument("--size", choices=LLAMAS, default="322M")
+    memory.add_argument("--ranks", type=int, default=4)
+    memory.add_argument("--rows", type=int, default=4)
+    memory.add_argument("--length", type=int, default=32)
+    memory.add_argument("--steps", type=int, default=2)
+
+    kills = commands.add_parser("kills")
+    kills.set_defaults(run=kills_command)
+    kills.add_argument("--kills", type=int, default=10)
+    kills.add_argument("--steps", type=int, default=7)
+    kills.add_argument("--seed", type=int, default=0)
+
     args = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     args.run(args)

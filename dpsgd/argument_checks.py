@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -50,3 +51,10 @@ def check_scheduler(scheduler: object) -> None:
         )
     if scheduler is not None and not callable(getattr(scheduler, "step", None)):
         raise TypeError(f"scheduler is a {type(scheduler).__name__}; it must have a step() method")
+
+
+def check_parameters(model: nn.Module, parameters: dict[str, Tensor]) -> None:
+    """Refuse trained ``parameters`` of which none is the model's."""
+    trained = {id(parameter) for parameter in parameters.values()}
+    if not any(id(parameter) in trained for parameter in model.parameters()):
+        raise ValueError("optimizer holds no trainable parameter of model; build it from model.parameters()")

@@ -2,18 +2,15 @@
 
 import math
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from tqdm.auto import tqdm
 
 from accountants import Ledger, Statement, checks
-from accountants.statement import round_up
 from accountants.training import DEFAULT_MECHANISM, Schedule
 from dpsgd import argument_checks
 from dpsgd.averaging import Average
@@ -35,6 +32,7 @@ from dpsgd.mechanism.memory import gradient_bytes, require_memory
 from dpsgd.mechanism.plan import Plan, make_schedule
 from dpsgd.mechanism.units import PrivacyUnits
 from dpsgd.private_step import PrivateStep
+from dpsgd.progress_bar import progress_bar
 from dpsgd.resume.checkpoints import CheckpointFolder
 from dpsgd.resume.run_state import ManualRelease, RunState
 from dpsgd.resume.signals import DeferredSignals
@@ -180,7 +178,7 @@ class Trainer:
             pad=as_padding(padding, model),
         )
         parameters = self._training.trainable_parameters()
-        _require_parameters_of(model, parameters)
+        argument_checks.check_parameters(model, parameters)
         self._ranks = Ranks(
             join=checks.one_of("distributed", distributed, (True, False)),
             timeout=checks.number("rank_timeout", rank_timeout, "from 1 to 1e6", lambda x: 1 <= x <= 1e6),
@@ -367,20 +365,14 @@ class Trainer:
         if self.run_state.started:
             self.run_state.require_step()
 
-        show_bar = progress and self._ranks.leads
-        bar = tqdm(total=self.steps, initial=self.steps_taken, unit="step", disable=not show_bar)
-        with bar, self._defer_signals(), self._private_step.prefetcher.closing_on_error():
-            next_accounting = 0.0
+        with (
+            progress_bar(self.run_state, shown=progress and self._ranks.leads) as advance,
+            self._defer_signals(),
+            self._private_step.prefetcher.closing_on_error(),
+        ):
             while not self._at_end():
                 self.step()
-                now = time.monotonic()
-                if show_bar and (now >= next_accounting or self._at_end()):
-                    # It stays on the bar for some steps, so it says which one it is for.
-                    step = "" if self._at_end() else f" at step {self.steps_taken}"
-                    bar.set_postfix_str(f"epsilon {round_up(self.ledger.epsilon(), 3)}{step}", refresh=False)
-                    accounting_seconds = time.monotonic() - now
-                    next_accounting = now + min(max(0.2, 100 * accounting_seconds), 60)  # 1% of the time.
-                bar.update()
+                advance()
 
     def averaged(self) -> AbstractContextManager[None]:
         """Return a context in which the model holds the moving average of its weights.
@@ -535,9 +527,3 @@ def _as_sharded(model: nn.Module, ranks: Ranks, **captures: bool) -> "ShardedMod
                 f"{name} is True, but a sharded model's weights move at every pass; leave it out"
             )
     return ShardedModel(model, ranks)
-
-
-def _require_parameters_of(model: nn.Module, parameters: dict[str, Tensor]) -> None:
-    trained = {id(parameter) for parameter in parameters.values()}
-    if not any(id(parameter) in trained for parameter in model.parameters()):
-        raise ValueError("optimizer holds no trainable parameter of model; build it from model.parameters()")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from accountants import Ledger, Statement, checks, runs, storage
 from accountants.versions import require_version
 from dpsgd.errors import reason
-from dpsgd.resume.run_state import RunPosition
+from dpsgd.resume.run_account import RunPosition
 from dpsgd.resume.terms import Terms
 
 FORMAT = "hushgrad privacy state"

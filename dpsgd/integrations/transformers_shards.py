@@ -3,6 +3,7 @@
 accelerate's own are either collected on rank 0, or unpickled when they are read.
 """
 
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,7 +28,7 @@ class ShardingTrainer(transformers.Trainer):
     They resume on any number of ranks, or without FSDP. Any other checkpoint is left to the stock trainer.
     """
 
-    _in_checkpoint = False
+    _in_checkpoint: bool = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the whole model as ordinary safetensors. A sharded checkpoint has it only if that is asked."""
@@ -105,7 +106,7 @@ class ShardingTrainer(transformers.Trainer):
                 f"checkpoint {checkpoint} is of another run: {difference}; make it as it was"
             )
         own = shards.read(state | left_out, training, folder.path, ranks)
-        return own | {"model": unsaved | own["model"]}
+        return own | {"model": OrderedDict(unsaved | own["model"])}
 
     def _refuse_accelerates_shards(self, checkpoint: str) -> None:
         if self.is_fsdp_enabled and _WHOLE not in str(self.accelerator.state.fsdp_plugin.state_dict_type):

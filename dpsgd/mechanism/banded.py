@@ -28,7 +28,7 @@ Privacy:
     and its gradients are zero, whatever the data are. From there it is a run of its own, on the lower right
     corner of C, and steps 1 to 4 apply to it. Its groups, coins and noise are independent of every other
     start's, and it depends on those only through the weights that it is given. So the starts compose, and
-    each costs the rounds that *begin* among its steps. ``RunState`` counts just those for each start, and
+    each costs the rounds that *begin* among its steps. ``RunAccount`` counts just those for each start, and
     they add up to ``repeats_after(steps)`` wherever the crashes fall. A resume thus costs no epsilon, but up
     to b - 1 steps of learning. Nothing passes between starts but the checkpoint, so the number of ranks and
     the order of the rows may change.
