@@ -216,7 +216,10 @@ def step_command(args):
 
 
 def peak_gb(name, args):
-    """Every row is in every step, so that all the contenders have the same batch."""
+    """Return the process's peak resident size, from its start to its last step.
+
+    Every row is in every step, so that all the contenders have the same batch.
+    """
     shape = (args.size, args.rows, args.length)
     if name == "FSDP2":
         step = ordinary(*shape)
@@ -310,7 +313,7 @@ def main():
     memory.add_argument("--ranks", type=int, default=4)
     memory.add_argument("--rows", type=int, default=4)
     memory.add_argument("--length", type=int, default=32)
-    memory.add_argument("--steps", type=int, default=2)
+    memory.add_argument("--steps", type=int, default=4)
 
     kills = commands.add_parser("kills")
     kills.set_defaults(run=kills_command)

@@ -179,7 +179,7 @@ class Task(ABC):
     not_covered: tuple[str, ...] = ()
     can_calibrate = False
     can_be_dealt = False
-    lead_metadata: Mapping[str, Any]
+    lead_metadata: dict[str, Any]
 
     units: HoldoutSplit
     is_public = False

@@ -1,5 +1,7 @@
 """The clipping engine, run on a sharded model's proxies."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -89,6 +91,8 @@ class ShardedClipper(Clipper):
             finally:
                 self._proxies.snapshot = None
 
+        if not self._is_small and self.devices[0].type == "cpu":
+            _return_free_memory()
         return self._exchange.together(work, None if self._only_norms else self._sharded)
 
     def _zero_sum(self) -> ClippedSum:
@@ -129,3 +133,9 @@ class ShardedClipper(Clipper):
             norms[row] = self._sum.add_in_parts(parts)
         self._proxies.release()
         self._check_squeezes(route, batch, [row])
+
+
+def _return_free_memory() -> None:
+    """Have glibc give back its heap's gaps, which gathered weights would widen from step to step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -96,8 +96,8 @@ class _Unsaved(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.unsaved = module
-        self.register_state_dict_post_hook(_drop_weights)
-        self.register_load_state_dict_post_hook(_forgive_missing_weights)
+        self.register_state_dict_post_hook(_drop_weights)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_forgive_missing_weights)  # type: ignore[no-untyped-call]
 
 
 def _drop_weights(module: nn.Module, weights: dict[str, Any], prefix: str, metadata: Any) -> None:
