@@ -29,9 +29,8 @@ axes.plot(asked, mean, label="Their mean, with its 95% interval")
 axes.fill_between(asked, mean - margin, mean + margin, alpha=0.2)
 axes.axhline(TRUE_COUNT, color="black", linewidth=1, label="True count")
 axes.axvline(len(answers) + 1, color="firebrick", linestyle="--", label="The ledger refuses")
-axes.secondary_xaxis("top", (lambda n: np.multiply(n, EPSILON), lambda e: np.divide(e, EPSILON))).set_xlabel(
-    "Epsilon spent"
-)
+to_epsilon_and_back = (lambda n: np.multiply(n, EPSILON), lambda e: np.divide(e, EPSILON))
+axes.secondary_xaxis("top", functions=to_epsilon_and_back).set_xlabel("Epsilon spent")
 axes.set(xlabel="Queries", ylabel="Count")
 figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize="small")
 figure.savefig("noisy_counts.png", dpi=120)

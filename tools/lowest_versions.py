@@ -1,15 +1,14 @@
 """Run the tests with each declared dependency at the lowest version that pyproject.toml allows.
 
-    python tools/lowest_versions.py [--extras] [--venv DIR] [--keep-torch] [PYTEST ARGUMENTS]
+    python tools/lowest_versions.py [--trl] [--venv DIR] [--keep-torch] [PYTEST ARGUMENTS]
 
 Whatever those bring with them, such as typer's click, is at its newest, as it would be for a user.
-The extras need newer versions of a few dependencies, so the tests that use them have a run of their own,
-with --extras. The two runs together are the whole suite.
+TRL needs later versions of a few of them, so the tests that use it have a run of their own, with --trl.
+The two runs together are the whole suite.
 """
 
 import argparse
 import importlib.metadata
-import re
 import subprocess
 import sys
 import sysconfig
@@ -26,24 +25,29 @@ TEST_TOOLS = [
     "dp-accounting==0.6",
     "opacus==1.6",
     "pandas==2.2.3",
+    "build",
+    "hatchling",
     "hypothesis",
     "kymatio",
     "pytest",
     "pytest-xdist",
 ]
-# What the extras bring with them needs later versions of these.
-RAISED_BY_EXTRAS = {"pyarrow", "tqdm", "typer"}
-NAMES_AN_EXTRA = re.compile(r"\b(accelerate|lightning|peft|tensorboard|transformers|trl)\b")
+RAISED_BY_TRL = {"pyarrow", "tqdm"}  # By datasets, which it brings.
+USING_TRL = [
+    "dpsgd/integrations/trl.py",
+    "dpsgd/integrations/trl_loss.py",
+    "tests/docs/test_pages.py",
+    "tests/dpsgd/integrations/test_trl.py",
+    "tests/hushgrad/tasks/test_chat.py",
+]
 
 
-def lowest_requirements(*, extras: bool) -> dict[str, str]:
-    """Return a pin by name for each dependency of the package, and with ``extras`` of those for users."""
+def lowest_requirements(*, trl: bool) -> dict[str, str]:
+    """Return a pin by name for each dependency of the package and of its extras for users."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    texts = project["dependencies"]
-    if extras:
-        by_extra = project["optional-dependencies"]
-        texts = [text for text in texts if Requirement(text).name not in RAISED_BY_EXTRAS]
-        texts += [text for extra in by_extra.keys() - {"dev"} for text in by_extra[extra]]
+    by_extra = project["optional-dependencies"]
+    extras = by_extra.keys() - ({"dev"} if trl else {"dev", "trl"})
+    texts = project["dependencies"] + [text for extra in extras for text in by_extra[extra]]
     lowest: dict[str, Version] = {}
     for requirement in map(Requirement, texts):
         minimums = [Version(clause.version) for clause in requirement.specifier if clause.operator == ">="]
@@ -51,7 +55,10 @@ def lowest_requirements(*, extras: bool) -> dict[str, str]:
             sys.exit(f"{requirement} declares no minimum version; add one to pyproject.toml")
         # Where two extras differ, only the higher minimum suits both.
         lowest[requirement.name] = max([*minimums, lowest.get(requirement.name, Version("0"))])
-    return {name: f"{name}=={version}" for name, version in lowest.items()}
+    # Transformers needs typer-slim, whose later versions need a later typer.
+    lowest["typer-slim"] = lowest["typer"]
+    pinned = lowest.keys() - RAISED_BY_TRL if trl else lowest.keys()
+    return {name: f"{name}=={lowest[name]}" for name in pinned}
 
 
 def link_installed_torch(python: Path) -> None:
@@ -63,23 +70,18 @@ def link_installed_torch(python: Path) -> None:
             (packages / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
 
 
-def files_that_need_extras() -> list[Path]:
-    paths = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("dpsgd/integrations/*.py")]
-    return [path for path in paths if NAMES_AN_EXTRA.search(path.read_text("utf-8"))]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--venv", type=Path, help="Where to install. By default it is under build/.")
-    parser.add_argument("--extras", action="store_true", help="Run the tests that use the extras.")
+    parser.add_argument("--trl", action="store_true", help="Run the tests that use TRL.")
     parser.add_argument("--keep-torch", action="store_true", help="Use this environment's torch.")
     arguments, for_pytest = parser.parse_known_args()
 
-    folder = arguments.venv or ROOT / "build" / ("lowest-extras" if arguments.extras else "lowest")
+    folder = arguments.venv or ROOT / "build" / ("lowest-trl" if arguments.trl else "lowest")
     python = folder.absolute() / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not python.exists():
         venv.create(folder, with_pip=True)
-    pins = lowest_requirements(extras=arguments.extras)
+    pins = lowest_requirements(trl=arguments.trl)
     if arguments.keep_torch:
         pins["torch"] = "torch==" + importlib.metadata.version("torch")
         link_installed_torch(python)
@@ -87,11 +89,10 @@ def main() -> None:
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--prefer-binary"]
     subprocess.run([*install, *wanted, *TEST_TOOLS, "--editable", ROOT], check=True)
     print("Testing with", ", ".join(wanted), flush=True)
-    if arguments.extras:
-        paths = [path.relative_to(ROOT).as_posix() for path in files_that_need_extras()]
-        for_pytest += ["--override-ini", "testpaths=" + " ".join(sorted(paths))]
+    if arguments.trl:
+        for_pytest += ["--override-ini", "testpaths=" + " ".join(USING_TRL)]
     else:
-        for_pytest += [f"--ignore={path}" for path in files_that_need_extras()]
+        for_pytest += [f"--ignore={path}" for path in USING_TRL]
     sys.exit(subprocess.run([python, "-m", "pytest", *for_pytest], cwd=ROOT).returncode)
 
 

@@ -24,14 +24,22 @@ class AbstractGradSampleHooks:
 
     _module: nn.Module
     passes: PrivateForward | None  # Users' pickles hold this name.
+    _hooks_enabled = True  # Until the engine is attached.
+
+    @property
+    def hooks_enabled(self) -> bool:
+        """False between :meth:`disable_hooks` and :meth:`enable_hooks`."""
+        return self._hooks_enabled if self.passes is None else self.passes.enabled
 
     def disable_hooks(self) -> None:
         """Make calls ordinary ones until :meth:`enable_hooks`. No step is taken on their gradients."""
+        self._hooks_enabled = False
         if self.passes is not None:
             self.passes.enabled = False
 
     def enable_hooks(self) -> None:
         """Undo :meth:`disable_hooks`."""
+        self._hooks_enabled = True
         if self.passes is not None:
             self.passes.enabled = True
 

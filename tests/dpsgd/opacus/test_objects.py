@@ -319,3 +319,14 @@ def test_a_gan_trains_with_both_calls_in_one():
         score.mean().backward()
     assert generator.weight.grad.any()
     torch.testing.assert_close(weights(run.model), by_loop(Discriminator(), loss_fn, rows(), steps=2))
+
+
+@pytest.mark.parametrize("wrap_model", [True, False])
+def test_the_hooks_say_whether_they_are_enabled(wrap_model):
+    private = make(wrap_model=wrap_model).model
+    for hooks in (private, copy.deepcopy(private)):
+        assert hooks.hooks_enabled
+        hooks.disable_hooks()
+        assert not hooks.hooks_enabled
+        hooks.enable_hooks()
+        assert hooks.hooks_enabled
