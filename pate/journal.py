@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+ANSWERED = "answered"  # A job stores this name once it has drawn all that it will.
+
 
 class Journal(Protocol):
     """Stores the first value that it is given under each name, and returns that one ever after.

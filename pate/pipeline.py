@@ -19,7 +19,7 @@ from pate.aggregators import Aggregator, GNMax, InteractiveGNMax
 from pate.analysis import ReleasedCost, SmoothRelease
 from pate.curator import Curator
 from pate.histograms import Floats, Ints
-from pate.journal import Journal, no_journal
+from pate.journal import ANSWERED, Journal, no_journal
 from pate.learners import FittedModel, as_model, seeded_clone, seeded_global_rngs
 from pate.rows import Rows
 from pate.student import METHODS, SELECTIONS, Student, names_two_classes
@@ -224,6 +224,7 @@ class PATE:
         self.private_votes = votes[: curator.asked]
         self._make_student = make_student
         self.released_cost = None if curator.release is None else curator.release_cost()
+        self._journal(ANSWERED, True)
 
         if not names_two_classes(self.labels):
             warnings.warn(

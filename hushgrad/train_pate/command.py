@@ -126,6 +126,8 @@ def _make_result(lifecycle: PateLifecycle, folder: RunFolder) -> pate.PATE:
     prepared = PreparedRun(config, folder.out / UNFINISHED_TEACHERS)
     event_before_classes = prepared.rehearse()
     if event_before_classes is not None:
+        assert prepared.tables is not None
+        lifecycle.settle_data("table", prepared.tables.digest)
         lifecycle.begin(event_before_classes)
         lifecycle.pay(event_before_classes)
 
@@ -135,7 +137,7 @@ def _make_result(lifecycle: PateLifecycle, folder: RunFolder) -> pate.PATE:
 
     with _cost_in_errors(lifecycle):
         started = prepared.start(journal)
-    lifecycle.settle_data(started.digest)
+    lifecycle.settle_data("votes", started.digest)
     lifecycle.begin(prepared.event(started.job))
     with _cost_in_errors(lifecycle):
         _fit_with_messages(config, started, prepared.teachers)
@@ -153,9 +155,10 @@ def _cost_in_errors(lifecycle: PateLifecycle) -> Iterator[None]:
     except UserError as error:
         if not lifecycle.is_paid:
             raise
+        student = ", also with another student" if lifecycle.may_change_student else ""
         raise UserError(
-            f"{error}. This run's budget is spent. --resume goes on from what it drew, also with another "
-            "student, and --overwrite starts a new run with a budget of its own"
+            f"{error}. This run's budget is spent. --resume goes on from what it drew{student}, and "
+            "--overwrite starts a new run with a budget of its own"
         ) from None
 
 

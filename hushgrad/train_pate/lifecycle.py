@@ -20,11 +20,11 @@ from hushgrad.run_folder import checks
 from hushgrad.run_folder.checks import PATE_CHARGE, PATE_CONFIG, PATE_RUN, UNFINISHED_TEACHERS
 from hushgrad.run_folder.publishing import RunFolder
 from hushgrad.shared_ledger import SharedLedger, purpose_of
-from hushgrad.train_pate.results import public_keys
 from hushgrad.train_pate.seeds import derived_seed
 from hushgrad.train_pate.tables import CALIBRATION
+from pate.journal import ANSWERED
 
-CHARGE_RECORD_VERSION = 2  # Version 2 adds the draws and their data, and is also written with no ledger.
+CHARGE_RECORD_VERSION = 2  # Version 2 adds the plan and the draws, and is also written with no ledger.
 
 # Another student may learn from the same answers.
 STUDENT_KEYS = tuple(
@@ -52,17 +52,7 @@ _MAY_CHANGE = (
     "training.device",
 )
 _MAY_MOVE = ("data.path", "data.test_path", "data.public_path", "privacy.ledger")
-_PLAN_KEYS = (  # The report has what follows from these, and not the keys.
-    "teachers.count",
-    "aggregator.noise",
-    "aggregator.queries",
-    "aggregator.answers",
-    "aggregator.threshold",
-    "aggregator.threshold_noise",
-    "aggregator.confidence",
-    "privacy.schema_share",
-    "privacy.calibration_share",
-)
+_NOT_IN_SEED = ("title", "seed", "privacy.ledger_epsilon", "features.cache", "teachers.jobs", *_MAY_MOVE)
 _AFRESH = "or start afresh with --overwrite in place of --resume"
 
 
@@ -75,7 +65,9 @@ class ChargeRecord:
         seed: A value by which any seed can be recognised.
         seeded_before: How many seeded charges the ledger had before this run's.
         start: The number of the start that drafted the result, or None until the ledger has been charged.
-        data: A hash of the rows on which the teachers voted, or None until they have.
+        settings: A hash of those with which the run began, which name its seeded streams.
+        plan: The event that was paid for.
+        data: By name, a hash of each set of rows from which something has been drawn.
         draws: The votes, and all that has been drawn with noise, by name.
     """
 
@@ -83,7 +75,9 @@ class ChargeRecord:
     seed: str | None
     seeded_before: int
     start: int | None = None
-    data: str | None = None
+    settings: str | None = None
+    plan: str | None = None
+    data: dict[str, str] = field(default_factory=dict)
     draws: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -133,10 +127,11 @@ class PateLifecycle:
         )
         self.is_paid = False
         self._has_started = False  # Whether this process may draw.
-        self._digest: str | None = None
+        self._digests: dict[str, str] = {}
         if resume and self._charge_path.exists():
             self._take_over_charge()
-        seed = _settings_seed(config)
+        self._charge.settings = self._charge.settings or _settings_label(config)
+        seed = derived_seed(config.seed, f"settings {self._charge.settings}")
         self.config = replace(config, seed=ledger.seed(seed, 0) if ledger else seed)
 
     def _take_over_charge(self) -> None:
@@ -150,39 +145,50 @@ class PateLifecycle:
                 return
         if earlier.seed != self._charge.seed:
             raise UserError(f"seed is not that of the run in {out}; set it as it was, {_AFRESH}")
-        if CALIBRATION in earlier.draws:  # It suits only the student for which it was drawn.
-            require_same_settings(self._given_config, out / PATE_CONFIG, f"the run in {out}")
         if ledger is not None:
             ledger.require_unreleased(earlier.name)
             ledger.seeded_before = earlier.seeded_before
         self._charge = earlier
         self.is_paid = True
+        if not self.may_change_student and (out / PATE_CONFIG).exists():
+            require_same_settings(self._given_config, out / PATE_CONFIG, f"the run in {out}")
+
+    @property
+    def may_change_student(self) -> bool:
+        """Whether the answers are all drawn, and no calibration, which suits one student alone."""
+        return ANSWERED in self._charge.draws and CALIBRATION not in self._charge.draws
 
     def begin(self, event: Event) -> None:
         """Refuse a plan that does not fit the ledger, and save the settings for ``--resume``."""
-        if self.shared_ledger is not None and not self.is_paid:
-            self.shared_ledger.check(self._charge.name, event)
+        if not self.is_paid:
+            if self.shared_ledger is not None:
+                self.shared_ledger.check(self._charge.name, event)
+            self._folder.drop(PATE_RUN)  # A run that was given up must not pass for this one.
         teachers = self._folder.out / UNFINISHED_TEACHERS
         teachers.mkdir(mode=0o700, exist_ok=True)
         write_config(self._given_config, teachers / "config.yaml")
 
-    def settle_data(self, digest: str) -> None:
-        """Refuse rows that are not those on which the stored votes were cast."""
-        if self._charge.data not in (None, digest):
+    def settle_data(self, name: str, digest: str) -> None:
+        """Refuse rows that are not those from which the stored draws were made."""
+        if self._charge.data.get(name, digest) != digest:
             raise UserError(
-                f"the private rows or the pool have changed since the run in {self._folder.out} got its "
-                f"answers; restore them, {_AFRESH}"
+                f"the private rows or the pool have changed since the run in {self._folder.out} drew from "
+                f"them; restore them, {_AFRESH}"
             )
-        self._digest = digest
+        self._digests[name] = digest
 
     def pay(self, event: Event) -> None:
         """Charge the whole run, unless an earlier start has. After that it is resumed, or given up."""
         if self._has_started:
             return
+        if self._charge.plan not in (None, plan_label(event)):
+            raise UserError(
+                f"the run in {self._folder.out} paid for other noise or queries than these settings give; "
+                f"set them as they were, {_AFRESH}"
+            )
+        self._charge.plan = plan_label(event)
         try:
-            if not self.is_paid:
-                self._folder.drop(PATE_RUN)  # An earlier run's files must not pass for this one's.
-                self._charge_path.parent.mkdir()
+            self._charge_path.parent.mkdir(exist_ok=True)
             write_config(self._given_config, self._folder.out / PATE_CONFIG)
             self._charge.write(
                 self._charge_path
@@ -200,7 +206,7 @@ class PateLifecycle:
         assert self._has_started
         if name not in self._charge.draws:
             self._charge.draws[name] = value
-            self._charge.data = self._charge.data or self._digest
+            self._charge.data |= self._digests
             self._charge.write(self._charge_path)
         return self._charge.draws[name]
 
@@ -264,11 +270,11 @@ def _checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
 
 
-def _settings_seed(config: PateConfig) -> int | None:
+def _settings_label(config: PateConfig) -> str:
     """People try one seed with several settings, and noise that those runs shared would cancel."""
     settings = as_compared(config)
-    label = plan_label([settings[key] for key in (*public_keys(config), *_PLAN_KEYS)])
-    return derived_seed(config.seed, f"settings {label}")
+    given = {key: value for key, value in settings.items() if key not in _NOT_IN_SEED and value is not None}
+    return hashlib.sha256(plan_label(sorted(given.items())).encode()).hexdigest()
 
 
 def _recognition_of(seed: int | None) -> str | None:

@@ -96,7 +96,7 @@ class PreparedRun:
             if not dry_run:
                 ledger = Ledger(epsilon=self.config.privacy.epsilon, delta=self.config.privacy.delta)
             schema, data = self.tables.learn(ledger, journal)
-        digest = digest_of_rows(*data.private.tensors, data.public, ids=data.ids)
+        digest = digest_of_rows(*data.private.tensors, data.public, texts=data.ids)
         seed = derived_seed(self.config.seed, f"rows {digest}")
         job, _ = make_job(replace(self.config, seed=seed), self._teachers_folder, self._plan, schema, ledger)
         use_journal(job, journal)

@@ -70,7 +70,7 @@ def write_release(
 
     test_accuracy = accuracy(model, data.test) if len(data.test) else None
     privacy = _privacy_section(prepared, job, shared_ledger)
-    report = report_of(privacy, config, public_keys(config), test_accuracy=test_accuracy)
+    report = report_of(privacy, config, _public_keys(config), test_accuracy=test_accuracy)
     if schema is not None:
         report |= _table_sections(model, schema, data.test)
 
@@ -139,7 +139,7 @@ def _plan_figures(prepared: PreparedRun, job: pate.PATE) -> dict[str, Any]:
     }
 
 
-def public_keys(config: PateConfig) -> list[str]:
+def _public_keys(config: PateConfig) -> list[str]:
     """Return the public keys that apply to this run's data and models."""
     keys = list(_PUBLIC_KEYS)
     for role, model in (("teachers", config.teachers.model), ("student", config.student.model)):

@@ -1,8 +1,8 @@
 """PATE on a table. The inputs' schema comes from the public pool, so only the classes cost anything."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import compress, count
 
 import numpy as np
@@ -36,7 +36,7 @@ from hushgrad.tables.reader import Table
 from hushgrad.tables.schema import Expand, Schema
 from hushgrad.tables.target_checks import require_two_targets
 from hushgrad.tasks.output_layer import corrector
-from hushgrad.train_pate.seeds import derived_seed
+from hushgrad.train_pate.seeds import derived_seed, digest_of_rows
 from hushgrad.train_pate.setup import Split, pool_size
 from pate.journal import Journal
 
@@ -106,6 +106,11 @@ class Tables:
         """Whether :meth:`learn` draws noise, since the config does not declare the classes."""
         return not self._declared_classes
 
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the private table, from which the classes are learnt."""
+        return digest_of_rows(self._inputs[self._private], texts=(self._row_names, list(self._label_texts())))
+
     def require_common_label(self) -> None:
         """Refuse labels so rare that learning the classes would almost surely be paid for in vain.
 
@@ -158,7 +163,8 @@ class Tables:
         predictor = predictor_of(schema)
         rows = score_rows(student, predictor.outputs, data.private)
         people = None if data.ids is None else np.unique(np.array(data.ids, object), return_inverse=True)[1]
-        rng = SecureRandom(seed=seed, stream=f"calibration {plan_label(noise_multiplier)}")
+        weights = digest_of_rows(*student.state_dict().values())  # Each student gets noise of its own.
+        rng = SecureRandom(seed=seed, stream=f"calibration {plan_label(noise_multiplier)} {weights}")
         queries = NoisedQueries(len(rows), people, noise_multiplier=noise_multiplier, rng=rng)
         drawn = predictor.calibrate(queries, rows)
         scale, offsets = journal(CALIBRATION, [float(drawn.scale), drawn.offsets.tolist()])
@@ -169,7 +175,7 @@ class Tables:
         if self._declared_classes:
             PrivateStatistics(self.statistics_budget, ledger, self._seed).finish()
             return Classes(self._declared_classes)
-        seed = derived_seed(self._seed, f"labels {sorted(Counter(self._label_texts()).items())}")
+        seed = derived_seed(self._seed, f"table {self.digest}")
         draws = count()
         statistics = PrivateStatistics(
             self.statistics_budget,

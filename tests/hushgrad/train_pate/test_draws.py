@@ -9,10 +9,10 @@ import pytest
 
 from accountants import Ledger
 from accountants.mechanisms import selection
-from hushgrad.run_folder.checks import PATE_CHARGE
+from hushgrad.run_folder.checks import PATE_CHARGE, PATE_CONFIG
 from hushgrad.train_pate import command, results, tables
 from hushgrad.train_pate.lifecycle import PateLifecycle
-from pate import aggregators, training
+from pate import Teachers, aggregators, training
 from pate.student import Student
 
 SMALL = ["teachers.count=8", "teachers.jobs=1", "aggregator.queries=30", "privacy.epsilon=30"]
@@ -52,6 +52,10 @@ def final_labels(out="out"):
 
 def fail(*_, **__):
     raise RuntimeError("it broke")
+
+
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
 
 
 def stopped_after_each_draw(run, monkeypatch, arguments):
@@ -146,6 +150,32 @@ def test_a_student_that_fails_is_paid_for_and_another_gets_its_answers(run, peop
     assert (final_labels(), count_charges()) == (labels, bool(ledger))
 
 
+def test_stored_answers_are_not_published_under_another_plan(run, monkeypatch):
+    monkeypatch.setattr(Student, "learn", fail)
+    assert run("pate", *SMALL, "--out", "out")[0] == 2
+    Path("out", PATE_CONFIG).unlink()
+    error = run("pate", *changed(SMALL, "privacy.epsilon=1"), "--resume", "--out", "out")[2]
+    assert "paid for other noise" in error
+
+
+def test_a_run_that_was_overwritten_is_not_the_one_that_resumes(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Student, "learn", fail)
+        assert run("pate", *SMALL, "--out", "out")[0] == 2
+        patch.setattr(Teachers, "vote", interrupt)
+        assert run("pate", *changed(SMALL, "privacy.epsilon=2"), "--overwrite", "--out", "out")[0] == 130
+    assert run("pate", "--resume", "--out", "out")[0] == 0
+    assert json.loads(Path("out/release/report.json").read_text())["privacy"]["epsilon"] <= 2
+
+
+def test_classes_are_not_published_with_another_table(run, people, monkeypatch):
+    monkeypatch.setattr(Teachers, "vote", interrupt)
+    assert run("pate", *TABLE, "--out", "out")[0] == 130
+    assert "student.steps is 3" in run("pate", "--resume", "student.steps=3", "--out", "out")[2]
+    people(count=400, seed=3)
+    assert "have changed" in run("pate", "--resume", "--out", "out")[2]
+
+
 def test_classes_that_the_noise_left_unnamed_are_paid_for_and_stay_so(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(selection, "threshold", lambda *_, **__: 1)
@@ -184,7 +214,8 @@ def test_the_record_of_a_charge_opens_at_version_1_and_not_when_altered(run, mon
         assert run("pate", *SMALL, *LEDGER, "--out", "out")[0] == 2
     path = Path("out", PATE_CHARGE)
     content = json.loads(path.read_text())
-    del content["charge"]["draws"], content["charge"]["data"]
+    for new_field in ("settings", "plan", "data", "draws"):
+        del content["charge"][new_field]
     path.write_text(json.dumps(content))
     assert "truncated or corrupt" in run("pate", "--resume", "--out", "out")[2]
 
@@ -207,7 +238,14 @@ def test_seeded_runs_share_no_noise_unless_they_are_the_same_run(run, people, mo
     monkeypatch.setattr(tables, "NoisedQueries", peek)
     first = noise_of()
     assert noise_of("title=Again") == first
-    others = [noise_of(change) for change in ("student.steps=3", "teachers.count=9", "data.ignore=hours")]
+    changes = ("student.steps=3", "data.ignore=hours", "data.classes=High,Low")
+    changes += ("data.classes=High,Low,Mid", "data.classes=High,Low,Middle")  # These give equal rows.
+    others = [noise_of(change) for change in changes]
+    with monkeypatch.context() as patch:
+        patch.setattr(Student, "learn", fail)
+        assert run("pate", *TABLE, "seed=5", "--overwrite", "--out", "out")[0] == 2
+    assert run("pate", "--resume", "seed=5", "student.steps=3", "--out", "out")[0] == 130
+    others.append(noise.pop())
     people(count=399)
     for one, other in itertools.combinations([first, *others, noise_of()], 2):
         assert one != other
