@@ -57,6 +57,15 @@ class FrameworkRun:
         self._trainer = None
         self._restored = state.run
 
+    def require_on_ledger(self, stored: Any, checkpoint: object) -> None:
+        """Raise ``CheckpointError`` unless the run that ``checkpoint`` has ``stored`` is on the ledger."""
+        name = stored.get("name") if isinstance(stored, dict) else None
+        if not isinstance(name, str) or name not in runs.record_of(self.ledger).runs:
+            raise CheckpointError(
+                f"checkpoint {checkpoint} is of another run, which this epsilon does not cover, and was not "
+                "loaded; give each run a folder of its own"
+            )
+
     def begin(
         self,
         model: nn.Module,

@@ -30,7 +30,7 @@ from dpsgd.integrations.framework_run import FrameworkRun
 from dpsgd.integrations.overlap import overlaps
 from dpsgd.integrations.settings import PrivacySettings
 from dpsgd.integrations.transformers_checks import check_arguments, check_overrides
-from dpsgd.integrations.transformers_shards import ShardingTrainer
+from dpsgd.integrations.transformers_shards import ShardingTrainer, clear_checkpoint
 from dpsgd.integrations.unit_ids import people_of
 
 __all__ = ["Trainer"]
@@ -210,6 +210,8 @@ class Trainer(ShardingTrainer):
         if state is not None:
             folder = Path(output_dir or self.args.output_dir or "")
             folder.mkdir(parents=True, exist_ok=True)
+            if self._in_checkpoint:
+                clear_checkpoint(folder)
             with durable.replacing(folder / STATE_FILE) as draft:  # First, so that no weights lack it.
                 draft.write_text(json.dumps(state, indent=1) + "\n", encoding="utf-8")
         super().save_model(output_dir, _internal_call)
@@ -242,6 +244,12 @@ class Trainer(ShardingTrainer):
         self._private_run.require_release()
         super()._save_checkpoint(*args, **kwargs)
         self._private_run.release()
+
+    def _load_best_model(self) -> None:
+        """The stock trainer takes any folder with the best step's number, even one that another run left."""
+        folder = Path(self.state.best_model_checkpoint or "")
+        self._private_run.require_on_ledger(_stored_state(folder), folder)
+        super()._load_best_model()
 
     def _check(self) -> None:
         check_arguments(self.args, self.accelerator)
@@ -285,12 +293,7 @@ class Trainer(ShardingTrainer):
                 f"checkpoint {folder} has no trainer_state.json, so it is missing or was cut short; give a "
                 "whole one"
             )
-        path = folder / STATE_FILE
-        try:
-            state = json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"{path} cannot be read ({reason(error)}); restore it") from None
-        self._private_run.restore(state, folder)
+        self._private_run.restore(_stored_state(folder), folder)
         last = get_last_checkpoint(folder.resolve().parent)  # type: ignore[no-untyped-call]
         if last and not folder.samefile(last) and not runs.in_a_file(self.ledger):
             warnings.warn(
@@ -392,6 +395,14 @@ class _PrivateSteps(transformers.TrainerCallback):
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._trainer._private_run.release()
+
+
+def _stored_state(folder: Path) -> Any:
+    path = folder / STATE_FILE
+    try:
+        return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} cannot be read ({reason(error)}); restore it") from None
 
 
 def _empty_batch(rows: Any) -> dict[str, Any]:

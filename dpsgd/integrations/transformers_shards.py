@@ -3,6 +3,7 @@
 accelerate's own are either collected on rank 0, or unpickled when they are read.
 """
 
+import shutil
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,17 @@ from dpsgd.training_state import TrainingState
 FOLDER = "sharded"  # In the stock trainer's ``checkpoint-N``.
 
 _WHOLE = "FULL_STATE_DICT"
+# What a checkpoint may hold of a run. The first is what marks it as whole.
+_SAVED = (
+    "trainer_state.json",
+    FOLDER,
+    "model*.safetensors*",
+    "pytorch_model*",
+    "**/adapter_model.*",
+    "adapter_config.json",
+    "optimizer*",
+    "scheduler.pt",
+)
 
 
 class ShardingTrainer(transformers.Trainer):
@@ -139,6 +151,21 @@ class ShardingTrainer(transformers.Trainer):
         assert self.model is not None
         optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)  # Inside accelerate's.
         return TrainingState(self.model, optimizer, self.lr_scheduler, average=None, callbacks=[])
+
+
+def clear_checkpoint(folder: Path) -> None:
+    """Remove what an earlier run has saved in a checkpoint's folder, which is about to be used again.
+
+    Privacy:
+        The stock trainer only overwrites, and weights are saved under several names. Another run's would
+        otherwise stay beside this run's statement, and be loaded in place of its own.
+    """
+    for pattern in _SAVED:
+        for path in list(folder.glob(pattern)):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def _has_shards(checkpoint: str) -> bool:

@@ -229,6 +229,28 @@ def test_more_steps_are_a_new_charge_unless_epsilon_was_fixed(tmp_path):
     assert longer.ledger.epsilon() == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_checkpoint_keeps_no_weights_of_the_run_that_had_its_folder_before(tmp_path):
+    make(tmp_path, privacy=EXACT, max_steps=1, save_strategy="steps").train()
+    checkpoint = tmp_path / "checkpoint-1"
+    (checkpoint / "sharded").mkdir()
+    (checkpoint / "notes.txt").touch()
+    make(tmp_path, gpt2(lora=True), max_steps=1, save_strategy="steps", save_only_model=True).train()
+    left = {path.name for path in checkpoint.iterdir()}
+    assert left.isdisjoint({"model.safetensors", "optimizer.pt", "sharded"})
+    assert {"adapter_model.safetensors", "trainer_state.json", "privacy.json", "notes.txt"} <= left
+
+
+def test_the_best_model_is_never_another_runs(tmp_path):
+    """The first step is the best, and only the earlier run has saved it."""
+    make(tmp_path, privacy=EXACT, max_steps=1, save_strategy="steps").train()
+    best = dict(load_best_model_at_end=True, metric_for_best_model="step", greater_is_better=False)
+    every = dict(eval_strategy="steps", eval_steps=1, save_strategy="steps", save_steps=2, max_steps=2)
+    trainer = make(tmp_path, extra=dict(eval_dataset=texts(1, seed=2)), **best, **every)
+    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+    with pytest.raises(dpsgd.CheckpointError, match="checkpoint-1 is of another run"):
+        trainer.train()
+
+
 def test_a_finished_run_takes_no_further_step(tmp_path):
     first = make(tmp_path, save_strategy="steps")
     first.train()
