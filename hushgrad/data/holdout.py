@@ -1,6 +1,7 @@
 """The units of privacy in a data set, and which of them are held out."""
 
 import hashlib
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -112,12 +113,40 @@ def _later_copies(
 
 def known_people(ids: Iterable[str]) -> set[bytes]:
     """Return the names that :func:`person_names` gives these ids, passing over those that are missing."""
-    return {_spelling_of_id(cell).lower().encode() for cell in ids if not is_missing(cell)}
+    return {_name_of_id(_spelling_of_id(cell)) for cell in ids if not is_missing(cell)}
+
+
+def _name_of_id(spelling: str) -> bytes:
+    # A spreadsheet drops the zeros of 007 in the cells that it takes for numbers, and keeps them in text.
+    if spelling.isdigit():
+        return (spelling.lstrip("0") or "0").encode()
+    return spelling.lower().encode()
 
 
 def _spelling_of_id(cell: str) -> str:
     # A spreadsheet writes whole numbers as 7.0 once their column has a gap.
     return _WHOLE_WITH_ZEROS.sub(r"\1", normalise_spaces(cell).replace(" ", ""))
+
+
+class _LeadingZeros:
+    """Warns once if some whole-number ids are padded with zeros, and others are shorter than those."""
+
+    def __init__(self) -> None:
+        self._longest_padded = 0
+        self._shortest = math.inf
+        self._has_warned = False
+
+    def see(self, digits: str, where: str) -> None:
+        self._shortest = min(self._shortest, len(digits))
+        if len(digits) > 1 and digits.startswith("0"):
+            self._longest_padded = max(self._longest_padded, len(digits))
+        if self._shortest < self._longest_padded and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{where}: ids that differ only in leading zeros, as 007 and 7 do, are taken as one person; "
+                "if they are different people, the guarantee needs ids that differ otherwise",
+                stacklevel=1,
+            )
 
 
 def person_names(ids: Iterable[tuple[str, str]], column: str | None = None) -> Iterator[bytes]:
@@ -132,13 +161,16 @@ def person_names(ids: Iterable[tuple[str, str]], column: str | None = None) -> I
     """
     first_spellings: dict[bytes, int] = {}  # As hashes, which take less memory.
     warned = False
+    zeros = _LeadingZeros()
     for cell, where in ids:
         if is_missing(cell):
             which = "that data.unit names" if column is None else f"in {column!r}, which data.unit names,"
             raise UserError(f"{where}: the id {which} is missing; fill it in, or remove the row")
         spelling = _spelling_of_id(cell)
-        name = spelling.lower().encode()
-        if not warned and not spelling.isdigit():
+        name = _name_of_id(spelling)
+        if spelling.isdigit():
+            zeros.see(spelling, where)
+        elif not warned:
             first_spelling = first_spellings.setdefault(name, hash(spelling))
             if first_spelling != hash(spelling):
                 warned = True

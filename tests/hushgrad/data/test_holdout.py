@@ -1,11 +1,13 @@
 """The held-out split, and its noised metrics."""
 
+import warnings
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from accountants import SecureRandom
-from hushgrad.data.holdout import HoldoutSplit, person_names
+from hushgrad.data.holdout import HoldoutSplit, known_people, person_names
 
 NAMES = st.lists(st.sampled_from([b"a", b"b", b"c", b"d", b"e", b"f"]), max_size=30)
 
@@ -39,9 +41,21 @@ def test_equal_rows_have_their_own_coins_and_the_key_is_fresh():
 def test_one_id_however_it_is_typed():
     with pytest.warns(UserWarning, match="only in letter case"):
         names = list(
-            person_names((cell, "") for cell in ("AB 12 34", " ab1234", "7", "7.0", "007", "1.1", "1.10"))
+            person_names((cell, "") for cell in ("AB 12 34", " ab1234", "7", "7.0", "70", "1.1", "1.10"))
         )
     assert [names.index(name) for name in names] == [0, 0, 2, 2, 4, 5, 6]
+
+
+def test_an_id_is_one_person_with_or_without_its_leading_zeros():
+    with pytest.warns(UserWarning, match="^row 1: ids that differ only in leading zeros") as warned:
+        names = list(
+            person_names((cell, f"row {i}") for i, cell in enumerate(["007", "7", "07.0", "0", "00"]))
+        )
+    assert [names.index(name) for name in names] == [0, 0, 0, 3, 3]
+    assert len(warned) == 1
+    assert known_people(["0007"]) == {names[0]}
+    with warnings.catch_warnings(action="error"):
+        assert len(set(person_names((cell, "") for cell in ("007", "070", "700", "7000", "07a", "7a")))) == 6
 
 
 def test_a_survey_sees_one_row_of_each_training_person():
