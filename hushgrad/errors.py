@@ -1,6 +1,7 @@
 """Mistakes that the user can fix."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -13,6 +14,15 @@ def listed(names: Iterable[str], most: int = 60) -> str:
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(repr(name[:60]) for name in names[:most]) + rest
+
+
+def setting(key: str, value: str) -> str:
+    """Write ``key=value`` so that it can be pasted into a shell.
+
+    >>> print(setting("data.unit", "id"), setting("data.columns.Cost (net)", "number"))
+    data.unit=id 'data.columns.Cost (net)=number'
+    """
+    return shlex.quote(f"{key}={value}")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -186,7 +186,9 @@ def _plain(value: Any) -> Any:
 
 def _plain_column(column: DeclaredColumn) -> dict[str, Any]:
     details = {field: _plain(getattr(column, field)) for field in ("type", "lower", "upper", "categories")}
-    if column.is_date:
+    if column.is_date and column.lower is None:
+        details["type"] = "date"
+    elif column.is_date:
         details |= {bound: date_of(details[bound]).isoformat() for bound in ("lower", "upper")}
     return {field: value for field, value in details.items() if value is not None}
 

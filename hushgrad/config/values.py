@@ -30,7 +30,7 @@ _NUMBER = re.compile(rf"[-+]?(?:{_DIGITS}\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASC
 _IMPORT_PATH = re.compile(r"(.+\.py|[\w.]+):[^\W\d][\w.]*")
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
-_COLUMN_FORMS = "write number, category, 0..100, {lower: 0, upper: 100} or {categories: [a, b]}"
+_COLUMN_FORMS = "write number, date, category, 0..100, {lower: 0, upper: 100} or {categories: [a, b]}"
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,7 @@ class DeclaredColumn:
     lower: float | None = None
     upper: float | None = None
     categories: tuple[str, ...] | None = None
-    is_date: bool = False  # Whether the bounds were written as dates. They are kept as days since 1970.
+    is_date: bool = False  # Whether its numbers, and any bounds, are days since 1970.
 
 
 def _columns(value: str | yaml.Node) -> tuple[DeclaredColumn, ...]:
@@ -282,9 +282,11 @@ def _column(name: str, declaration: Any) -> DeclaredColumn:
 
     if not details and stated_type in ("number", "category"):
         return DeclaredColumn(name, stated_type)
+    if not details and stated_type == "date":
+        return DeclaredColumn(name, "number", is_date=True)
     if details == {"categories"} and stated_type in (None, "category"):
         return DeclaredColumn(name, "category", categories=_names(declaration["categories"], least=1))
-    if details == {"lower", "upper"} and stated_type in (None, "number"):
+    if details == {"lower", "upper"} and stated_type in (None, "number", "date"):
         lower = _column_bound(str(declaration["lower"]))
         upper = _column_bound(str(declaration["upper"]))
         if not upper - lower > 1e-30:

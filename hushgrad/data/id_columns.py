@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from hushgrad.data.decimal_marks import numbers_of
 from hushgrad.data.records import Records
-from hushgrad.errors import UserError
+from hushgrad.errors import UserError, setting
 from hushgrad.files.cell_arrays import are_missing
 from hushgrad.files.cells import TEXT, canonical_name
 
@@ -60,7 +60,7 @@ def warn_of_ids(records: Records, *, inputs: Collection[str], known: Collection[
         elif is_input and not names_codes(name) and (code := _padded_code(counts, records.thousands)):
             warnings.warn(
                 f"{name!r} is read as a quantity, but {code!r} there looks like a code; if it is one, set "
-                f"data.columns.{name}=category",
+                f"{setting('data.columns.' + name, 'category')}",
                 stacklevel=1,
             )
 
@@ -69,13 +69,14 @@ def _warn_of_id_column(name: str, *, repeats: bool, is_input: bool) -> None:
     if repeats:
         warnings.warn(
             f"{name!r} looks like ids, and some repeat, but each row is protected by itself; if they are "
-            f"people's, set data.unit={name}"
+            f"people's, set {setting('data.unit', name)}"
             + (", which also keeps them out of the model" if is_input else ""),
             stacklevel=1,
         )
     elif is_input:
         warnings.warn(
-            f"{name!r} looks like ids, but is not ignored; set data.unit={name} or add it to data.ignore",
+            f"{name!r} looks like ids, but is not ignored; set {setting('data.unit', name)} or add it to "
+            "data.ignore",
             stacklevel=1,
         )
 

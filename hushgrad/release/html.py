@@ -157,7 +157,6 @@ def _page_values(report: Mapping[str, Any], about: Mapping[str, Any]) -> dict[st
     }
     if privacy["epsilon"] is not None:
         values["charges"] = _charge_rows(privacy)
-        values["sum_of_charges"] = sum(privacy.get("epsilons_alone", ()))
         values["curve"] = _curve(privacy) if "curve" in privacy else None
     return values
 

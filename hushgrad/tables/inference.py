@@ -13,7 +13,7 @@ from hushgrad.config.values import DeclaredColumn
 from hushgrad.data.holdout import HoldoutSplit
 from hushgrad.data.id_columns import are_ids, names_codes
 from hushgrad.data.parsed_cells import Cells
-from hushgrad.errors import UserError, listed
+from hushgrad.errors import UserError, listed, setting
 from hushgrad.files.cell_arrays import Forms
 from hushgrad.files.cells import TEXT, Form, canonical_name
 from hushgrad.preprocessing import class_names
@@ -251,8 +251,9 @@ class SchemaInference:
         if not are_ids(name, named, different=different, rows=expected_rows):
             return False
         warnings.warn(
-            f"{name!r} looks like ids, so none of its values is published; set data.unit={name}, or if they "
-            "are not people's, declare it a category in data.columns",
+            f"{name!r} looks like ids, so none of its values is published; set "
+            f"{setting('data.unit', name)}, or if they are not people's, "
+            "declare it a category in data.columns",
             stacklevel=1,
         )
         return True
@@ -305,7 +306,8 @@ class SchemaInference:
         for name, declared in self._declared.items():
             if name in ranges:
                 spreads = _TARGET_SPREADS if name == self._target else _INPUT_SPREADS
-                columns[name] = _learnt_number(name, ranges[name], spreads)
+                learnt = _learnt_number(name, ranges[name], spreads)
+                columns[name] = replace(learnt, is_date=True) if declared.is_date else learnt
             elif declared.lower is not None and declared.upper is not None:
                 columns[name] = Number.between(name, declared.lower, declared.upper, is_date=declared.is_date)
         return columns

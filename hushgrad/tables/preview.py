@@ -26,6 +26,7 @@ _SCHEMA_HEADING = """\
 # The types below were told from private rows, with no noise. Check each against what you know of the column.
 # To declare more, put bounds such as 0..100 in place of number, or a list such as [a, b] for category.
 # Whatever is declared is published. Take it from a form or a code book, and not from the rows.
+# The other settings are those of the command and its preset.
 """
 
 
@@ -77,7 +78,7 @@ class Preview:
             if column is None or name in self._ids:
                 ignore.append(name)
             else:
-                columns[name] = "number" if isinstance(column, Number) else "category"
+                columns[name] = _type_of(column)
         task = "classification" if isinstance(self._schema.target, Classes) else "regression"
         settings["data"] |= {"task": task, "ignore": ignore, "columns": columns}
         text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
@@ -85,7 +86,7 @@ class Preview:
 
     def _row(self, name: str) -> tuple[str, ...]:
         key = canonical_name(name)
-        note = "looks like ids" if name in self._ids else ""
+        note = "looks like ids or free text" if name in self._ids else ""
         column = self._columns.get(key)
         if column is None:
             return name, self._role(key), "", "", "", note
@@ -107,10 +108,16 @@ class Preview:
         return "ignored" if key in self._ignored else "left out"
 
 
+def _type_of(column: Number | Category) -> str:
+    if isinstance(column, Category):
+        return "category"
+    return "date" if column.is_date else "number"
+
+
 def _described(column: Number | Category) -> str:
     if isinstance(column, Category):
         return f"category: {listed(map(_shortened, column.categories), _MOST_NAMES)}"
-    return f"{'date' if column.is_date else 'number'}, clamped from {column.bounds_text}"
+    return f"{_type_of(column)}, clamped from {column.bounds_text}"
 
 
 def _shortened(name: str) -> str:

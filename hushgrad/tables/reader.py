@@ -20,7 +20,7 @@ from hushgrad.data.holdout import person_names
 from hushgrad.data.parsed_cells import Chunk, canonical_rows
 from hushgrad.data.records import Records, open_records, with_header
 from hushgrad.data.records.summary_rows import is_summary_word
-from hushgrad.errors import UserError
+from hushgrad.errors import UserError, setting
 from hushgrad.files.cells import Form, canonical_name
 from hushgrad.files.dates import DAY_FIRST, MONTH_FIRST
 from hushgrad.files.spool import Shelf, Spool
@@ -244,7 +244,7 @@ class Table:
             return f"{start} is not a {order} date; correct it, or set data.date_order={other}"
         fix = f"set data.date_order={DAY_FIRST} or data.date_order={MONTH_FIRST}"
         if self._is_learnt_from:
-            fix += f", or if it is no date, data.columns.{name}=category"
+            fix += f", or if it is no date, {setting('data.columns.' + name, 'category')}"
         return f"{start} is ambiguous, as its day or its month may come first; {fix}"
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from hushgrad.data.parsed_cells import Cells
 from hushgrad.data.records import Records
-from hushgrad.errors import UserError, listed
+from hushgrad.errors import UserError, listed, setting
 from hushgrad.files.cell_arrays import Mask, are_missing
 from hushgrad.tables.schema import Category, Number, Schema
 
@@ -123,12 +123,12 @@ def _unread(records: Records, column: Number | Category, tally: Tally, is_learnt
         expected = "a number or a date that this model reads"
         fix = "write a number alone, or a date as in 2024-11-25"
         if is_learnt:
-            fix += f", or if these are codes, set data.columns.{column.name}=category"
+            fix += f", or if these are codes, set {setting('data.columns.' + column.name, 'category')}"
     elif is_learnt:
         expected = f"one of the categories that are common enough to be named, {listed(column.categories, 6)}"
         fix = "respell it, or list the categories in data.columns"
         if _DIGIT_FIRST.match(tally.first_unread):
-            fix += f", or if these are quantities, set data.columns.{column.name}=number"
+            fix += f", or if these are quantities, set {setting('data.columns.' + column.name, 'number')}"
     else:
         expected = f"one of the categories {listed(column.categories, 6)}"
         fix = "respell any that stand for one of those"

@@ -38,7 +38,7 @@ def orders(here):
 def test_a_frequent_id_is_not_published_unless_it_is_declared_a_category(column, orders, run, released, here):
     orders(column)
     status, _, said = run("train", *ORDERS, "seed=1", "--out", "out")
-    assert (status, f"set data.unit={column}" in said) == (0, True), said
+    assert (status, f"set 'data.unit={column}'" in said) == (0, True), said
     assert (b"regular" in released(), b"east" in released()) == (False, True)
 
     (here / "declared.yaml").write_text(f"preset: tabular\ndata:\n  columns:\n    {column}: category\n")

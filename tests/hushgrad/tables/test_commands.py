@@ -21,7 +21,7 @@ def test_a_dry_run_shows_each_column_and_writes_types_alone(run, people, here):
     )
     lines = {line.split()[0]: " ".join(line.split()[1:]) for line in said.splitlines() if line}
     assert (status, said[:7]) == (0, "PRIVATE")
-    assert lines["name"] == "left out looks like ids"
+    assert lines["name"] == "left out looks like ids or free text"
     assert lines["age"].endswith("0 1 0 cannot read 'old'")
     assert lines["hours"] == "number, clamped from 0 to 99 0 0 0"
     assert lines["sector"] == "category: 'farming', 'health', 'retail' 0 0 0"

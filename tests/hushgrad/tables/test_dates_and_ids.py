@@ -91,6 +91,15 @@ def test_one_date_does_not_show_in_the_schema_and_older_answers_keep_their_meani
     assert not is_date(300, answers={"RULES": 2})
 
 
+def test_a_written_schema_calls_a_date_a_date(run, train, here):
+    rows = (f"{day('2021-01-01', row % 900)},{['no', 'yes'][row % 2]}" for row in range(600))
+    (here / "t.csv").write_text("\n".join(["seen,died", *rows]))
+    assert run("train", *QUICK, "data.path=t.csv", "--dry-run", "--write-schema", "s.yaml")[0] == 0
+    assert "seen: date\n" in (here / "s.yaml").read_text()
+    assert train("s.yaml")["effects"]["columns"][0]["is_date"]
+    assert load_config(here / "out/private/config.yaml").data.columns[0].is_date
+
+
 def test_a_run_that_recorded_its_dates_as_days_resumes():
     as_dates = load_config("tabular", ["data.columns.seen=1970-01-02..1970-02-01"])
     as_days = load_config("tabular", ["data.columns.seen=1..31"])
