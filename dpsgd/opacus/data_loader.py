@@ -245,7 +245,9 @@ class DPDataLoader(DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Give a deep copy or a pickle no seed and no optimizer. It can be given to ``make_private``."""
-        return vars(self) | dict(streams=None, tracker=None, _fetching_loader=None, _has_optimizer=False)
+        # Lightning can record every assignment to a loader, and so those values too.
+        state = {name: value for name, value in vars(self).items() if name != "__pl_attrs_record"}
+        return state | dict(streams=None, tracker=None, _fetching_loader=None, _has_optimizer=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, streams=RandomStreams(), tracker=BatchTracker())

@@ -1,5 +1,7 @@
 """Stock Hugging Face models: padded, with their own loss and their default cache."""
 
+import inspect
+import warnings
 from functools import partial
 
 import pytest
@@ -110,6 +112,11 @@ def build(name):
     kind, settings, make_batch = (CORE | FURTHER)[name]
     model = getattr(hf, kind)(getattr(hf, kind).config_class(**settings))
     batch = make_batch()
+    # Earlier versions of these branch on a random number even with no LayerDrop, and OPT's masks in place.
+    if name in ("bart", "opt", "whisper") and "layerdrop > 0" not in inspect.getsource(
+        inspect.getmodule(model)
+    ):
+        warnings.simplefilter("ignore", dpsgd.SlowPathWarning)
 
     def loss_fn(model, tensors):
         return model(**dict(zip(batch, tensors, strict=True))).loss

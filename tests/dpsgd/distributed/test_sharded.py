@@ -257,14 +257,14 @@ def _sharding_on_cpus():
             self.fsdp_plugin = fsdp_plugin
 
     with mock.patch.object(AcceleratorState, "__init__", init), warnings.catch_warnings(action="ignore"):
-        yield dict(fsdp=True, ddp_backend="gloo")
+        yield dict(fsdp=True, fsdp_config=dict(version=2), ddp_backend="gloo")
 
 
 def _hugging_face(folder):
     with _sharding_on_cpus() as sharding:
         first = _hugging_face_trainer(folder, models.gpt2, **sharding)
         first.train()
-        sharding["fsdp_config"] = dict(state_dict_type="SHARDED_STATE_DICT")
+        sharding["fsdp_config"] = dict(version=2, state_dict_type="SHARDED_STATE_DICT")
         resumed = _hugging_face_trainer(folder, models.gpt2, **sharding)
         resumed.train(str(folder / "checkpoint-1"))
         resumed.save_model(str(folder / "final"))

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torchmetrics
 import transformers
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from transformers.trainer_utils import TrainOutput
@@ -146,7 +146,8 @@ def test_accelerate_has_each_attribute_that_is_checked():
 
 
 def test_accelerate_still_has_the_sizes_that_split_an_example():
-    assert not missing(transformers_checks.SPLITTING_SIZES, ParallelismConfig)
+    accelerate = pytest.importorskip("accelerate", minversion="1.12")  # Earlier ones have fewer, or none.
+    assert not missing(transformers_checks.SPLITTING_SIZES, accelerate.ParallelismConfig)
 
 
 @pytest.mark.parametrize(

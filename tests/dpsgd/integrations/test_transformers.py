@@ -332,7 +332,9 @@ def test_one_row_moves_a_step_by_no_more_than_the_bound(tmp_path):
         dict(fp16=True),
         dict(auto_find_batch_size=True),
         dict(torch_compile=True),
-        dict(train_sampling_strategy="group_by_length"),
+        dict(train_sampling_strategy="group_by_length")
+        if hasattr(transformers.TrainingArguments, "train_sampling_strategy")
+        else dict(group_by_length=True),
         dict(data_seed=1),
         dict(include_num_input_tokens_seen="all"),
         dict(max_grad_norm=0.0),

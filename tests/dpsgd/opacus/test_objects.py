@@ -198,6 +198,7 @@ def test_a_lightning_module_makes_itself_private(package):
     for _ in range(2):
         package.Trainer(max_epochs=1, barebones=True, accelerator="cpu").fit(model, data)
     assert steps_of(model.engine) == 2
+    pickle.dumps(train(make()).loader)  # Lightning 2.6.0 goes on recording what is assigned to any loader.
     assert_two_clipped_steps(model)
 
 
