@@ -64,10 +64,15 @@ def save_gpt2(folder, tokenizer=None, vocab_size=None):
 
 def save_t5(folder):
     tokenizer = t5_tokenizer()
-    torch.manual_seed(0)
     sizes = dict(d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
     config = hf.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes)
-    save(folder, hf.T5ForConditionalGeneration(config), tokenizer)
+    model = hf.T5ForConditionalGeneration(config)
+    # Versions of transformers draw the weights in different orders, and not every draw learns in a few steps.
+    torch.manual_seed(1)
+    for name, weight in sorted(model.named_parameters()):
+        if weight.dim() > 1:
+            torch.nn.init.normal_(weight, std=1 if name == "shared.weight" else weight.shape[1] ** -0.5)
+    save(folder, model, tokenizer)
 
 
 def save(folder, model, tokenizer):
