@@ -28,7 +28,7 @@ def shapes_advice(batches: Sequence[Batch], padding: Padding | None) -> list[str
     shapes = len({(batch.nesting, batch.example_shapes) for batch in batches})
     if shapes <= _FEW_SHAPES or rows >= _ENOUGH_ROWS_OF_A_SHAPE * shapes:
         return []
-    finding = f"{rows} rows come in {shapes} shapes, and each shape takes a pass of its own."
+    finding = f"A sample of {rows} rows has {shapes} shapes, and each shape takes a pass of its own."
     if padding is None:
         return [f"{finding} Give padding= to dpsgd.Trainer, and to explain, or crop the rows to one length."]
     return [

@@ -168,8 +168,8 @@ def announce(report: Mapping[str, Any], out: Path) -> None:
 
 
 def _result_text(report: Mapping[str, Any]) -> str:
-    metrics = shown_metrics(report)
-    if not metrics:
+    rows = [row for row in metric_rows(report) if row.value != TOO_NOISY]  # A caution tells of the others.
+    if not rows:
         return "Trained"
-    text = ", ".join(f"{label.lower()} {value}" for label, value in metrics.items())
+    text = ", ".join(f"{row.full_label.lower()} {row.full_value}" for row in rows)
     return text[0].upper() + text[1:]

@@ -161,7 +161,7 @@ RAGGED = [{"ids": torch.ones(1 + row % 60, dtype=torch.long)} for row in range(2
 def test_rows_of_many_lengths_are_noticed_until_they_are_padded():
     model = nn.Embedding(3, 2)
     slow = explain(model, embedded, dataset=RAGGED)
-    assert slow.advice[0].startswith("240 rows come in 60 shapes")
+    assert slow.advice[0].startswith("A sample of 240 rows has 60 shapes")
     assert "padding=" in slow.advice[0]
     assert slow.rows[0].route == "embedding"
     assert not explain(model, embedded, dataset=RAGGED, padding={"ids": 0}).advice
