@@ -52,8 +52,10 @@ def fit(prepared: PreparedRun, run: OpenRun) -> Trial:
 def _bring_together(prepared: PreparedRun, run: OpenRun, trainer: dpsgd.Trainer) -> None:
     """Score the weights to release while they are still on the devices, and then give them to rank 0."""
     task = prepared.task
+    # Calibration changes the model afterwards, and the report must be of the model that is released.
+    will_change = prepared.setup.plan.calibration_noise is not None and task.correct is not None
     with trainer.averaged():
-        if task.test is not None:
+        if task.test is not None and not will_change:
             trainer.on_rank_zero(partial(prepared.setup.keep_scores, task, task.test.dataset))
         folder = None if run.lifecycle is None else run.lifecycle.checkpoint_folder
         sharding.bring_together(task.model, run.ranks, folder)

@@ -31,7 +31,15 @@ CHATS = ["chat", *TEXTS, "data.path=chats.jsonl", "data.test_path=other.jsonl"]
 RUNS = {
     "all": [*CHATS, "model.tune=all", "training.ema_decay=0.9", "training.evaluate_every=2"],
     "lora": [*CHATS, "model.precision=bfloat16"],
-    "classifier": ["text", *TEXTS, "data.path=texts.jsonl", "data.target=label", "data.classes=[good,bad]"],
+    "classifier": [
+        "text",
+        *TEXTS,
+        "data.path=texts.jsonl",
+        "data.target=label",
+        "data.classes=[good,bad]",
+        "data.test_path=other_texts.jsonl",
+        "privacy.calibration_share=0.3",
+    ],
     "digits": ["digits", *SHARDED],
     "pairs": [
         "preferences",
@@ -150,6 +158,7 @@ def folder(tmp_path_factory):
         pairs = [{"prompt": f"{question} {i}", "chosen": "sorry", "rejected": "go away"} for i in range(8)]
         write_rows(folder / f"{name}.jsonl", pairs)
     labels = ["good", "bad"] * 10
+    write_rows(folder / "other_texts.jsonl", [{"text": f"go away {i}", "label": labels[i]} for i in range(5)])
     (folder / "table.csv").write_text(
         "x,person,label\n" + "".join(f"{i},{i % 7},{labels[i]}\n" for i in range(20))
     )
@@ -243,6 +252,15 @@ def test_the_release_has_the_averaged_weights_and_their_score(runs, folder):
     *_, last_line = (folder / "all/private/log.jsonl").read_text().splitlines()
     report = json.loads((folder / "all/release/report.json").read_text())
     assert report["metrics"]["test_perplexity"] == pytest.approx(json.loads(last_line)["test_perplexity"])
+
+
+def test_a_classifiers_report_is_of_the_calibrated_model(runs, folder, capsys):
+    report = json.loads((folder / "classifier/release/report.json").read_text())
+    assert json.loads((folder / "classifier/release/model.json").read_text())["calibrated"]
+    with pytest.raises(SystemExit):
+        main(["evaluate", str(folder / "classifier"), str(folder / "other_texts.jsonl"), "--json"])
+    measured = json.loads(capsys.readouterr().out)["metrics"]
+    assert report["metrics"]["test_log_loss"] == pytest.approx(measured["test_log_loss"], rel=1e-4)
 
 
 def test_lora_is_merged_into_the_gathered_base(runs, folder):
