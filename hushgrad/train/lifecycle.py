@@ -13,7 +13,7 @@ from accountants import Event, SecureRandom, durable
 from accountants.statement import round_up
 from accountants.streams import plan_label
 from dpsgd.distributed.ranks import Ranks
-from hushgrad.config.loading import as_dict, load_config
+from hushgrad.config.loading import as_dict, default_of, load_config
 from hushgrad.config.schema import Config
 from hushgrad.errors import UserError
 from hushgrad.files.digests import digest_of
@@ -30,6 +30,18 @@ from hushgrad.train.setup import TrainingSetup
 _T = TypeVar("_T")
 
 _ENDED = "ended.txt"  # In the run's own folder: why it has no release.
+_NOT_IN_SEED = (
+    "seed",
+    "data.path",
+    # These have streams of their own.
+    "privacy.ledger",
+    "model.warm_start",
+    # These change no value that is noised.
+    "features.cache",
+    "model.merge",
+    "training.shard",
+    "training.workers",
+)
 
 
 class RunLifecycle:
@@ -135,9 +147,8 @@ class RunLifecycle:
         """
         if seed is None:
             return None
-        settings = as_dict(self.config)
-        label = plan_label([settings[key] for key in PUBLIC_KEYS])
-        seed = int.from_bytes(SecureRandom(seed=seed, stream=f"settings {label}").secret(32))
+        stream = f"settings {_settings_label(self.config)}"
+        seed = int.from_bytes(SecureRandom(seed=seed, stream=stream).secret(32))
         if self.shared_ledger is None:
             return seed
         return self.shared_ledger.seed(seed, self._start_number)
@@ -283,6 +294,18 @@ class OpenRun:
             return work(self.lifecycle)
 
         return self.ranks.run_on_rank_zero(work_with_lifecycle)
+
+
+def _settings_label(config: Config) -> str:
+    """Name the report's settings, and any other that has been set and could change a noised value."""
+    settings = as_dict(config)
+    public = [settings[key] for key in PUBLIC_KEYS]
+    others = {
+        key: value
+        for key, value in settings_of(config).items()
+        if key not in (*PUBLIC_KEYS, *_NOT_IN_SEED) and value not in (None, default_of(key))
+    }
+    return plan_label(public, sorted(others.items())) if others else plan_label(public)
 
 
 def _put_back(path: Path, content: bytes | None) -> None:

@@ -3,6 +3,8 @@
 import safetensors.torch
 import torch
 
+from hushgrad.train.lifecycle import RunLifecycle
+
 
 def test_one_seed_at_two_learning_rates_shares_no_noise(train):
     """The noise swamps one step's gradient, so shared noise would move the weights in one direction."""
@@ -16,3 +18,21 @@ def test_one_seed_at_two_learning_rates_shares_no_noise(train):
     first = weights(100, "first")
     assert torch.equal(first, weights(100, "again"))
     assert abs(torch.cosine_similarity(first, weights(200, "other"), dim=0)) < 0.2
+
+
+def test_settings_that_the_report_leaves_out_get_noise_of_their_own(run, people, monkeypatch):
+    noise_seed = RunLifecycle.noise_seed
+    seeds = []
+
+    def noted(self, seed):
+        seeds.append(noise_seed(self, seed))
+        raise KeyboardInterrupt
+
+    people(count=100)
+    monkeypatch.setattr(RunLifecycle, "noise_seed", noted)
+    table = ("tabular", "data.path=people.csv", "data.target=income", "seed=5", "--out", "out")
+    changes = ("data.classes=High,Low", "data.classes=Low,High", "data.ignore=hours", "data.delimiter=,")
+    for change in ("title=One", "training.workers=1", *changes):
+        assert run("train", *table, change)[0] == 130
+    assert seeds[0] == seeds[1]
+    assert len(set(seeds)) == 1 + len(changes)
