@@ -56,9 +56,8 @@ class Release:
         with self.reading():
             description = self._description()
             if description is None:
-                raise UserError(
-                    f"{field} is {folder}, which holds no release of hushgrad; give the --out of a run"
-                )
+                fix = "give the --out of a run, and if that was stopped, finish it with --resume"
+                raise UserError(f"{field} is {folder}, which holds no release of hushgrad; {fix}")
             self.about = description
             self.kind = str(description["data"])
 

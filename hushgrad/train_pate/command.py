@@ -121,6 +121,8 @@ def _make_result(lifecycle: PateLifecycle, folder: RunFolder) -> pate.PATE:
         Otherwise it is from the votes, which the job gives to its journal first.
     """
     config = lifecycle.config
+    if lifecycle.is_paid:
+        print("Resuming a run that has been paid for. Nothing more is charged.")
     with suppress(OSError):  # private/ may have been made by someone else, and votes are not noised.
         (folder.out / "private").chmod(0o700)
     prepared = PreparedRun(config, folder.out / UNFINISHED_TEACHERS)

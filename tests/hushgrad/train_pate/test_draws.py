@@ -146,7 +146,8 @@ def test_a_student_that_fails_is_paid_for_and_another_gets_its_answers(run, peop
     people(count=399)
     assert "have changed" in run("pate", "--resume", "--out", "out")[2]
     people(count=400)
-    assert run("pate", "--resume", "student.model=mlp", "--out", "out")[0] == 0
+    status, said, _ = run("pate", "--resume", "student.model=mlp", "--out", "out")
+    assert (status, "Nothing more is charged" in said) == (0, True)
     assert (final_labels(), count_charges()) == (labels, bool(ledger))
 
 
