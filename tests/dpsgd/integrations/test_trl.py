@@ -99,7 +99,8 @@ def update(trainer):
 CASES = {
     "chat": (SFTTrainer, {}),
     "answers": (SFTTrainer, dict(assistant_only_loss=True, extra=dict(peft_config=lora()))),
-    "dft": (SFTTrainer, dict(loss_type="dft", padding_free=True, max_length=None)),
+    # Transformers 5.0 counts a row's first label as a token, unless padding_free or the answers mask it.
+    "dft": (SFTTrainer, dict(loss_type="dft", padding_free=True, max_length=None, assistant_only_loss=True)),
     "pairs": (DPOTrainer, {}),
     "adapter off": (DPOTrainer, dict(extra=dict(peft_config=lora(init_lora_weights=False)))),
     "precomputed": (DPOTrainer, dict(precompute_ref_log_probs=True, loss_type=["ipo", "hinge"])),
