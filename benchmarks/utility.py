@@ -50,8 +50,8 @@ SERIES = [
         for data in ("mnist", "fashion-mnist")
         for each in (
             Series(data, "DP-SGD, tuned", f"{data}-scatter", (3,)),
-            Series(data, "DP-SGD, untuned", f"{data}-scatter", (0.5, 1, 3), UNTUNED),
-            Series(data, "PATE, with a public pool", f"pate-{data}", (0.5, 2)),
+            Series(data, "DP-SGD, untuned", f"{data}-scatter", (1, 3), UNTUNED),
+            Series(data, "PATE, with a public pool", f"pate-{data}", (2,)),
             Series(data, "No privacy", f"{data}-scatter", (math.inf,), NOT_PRIVATE),
         )
     ),
@@ -124,7 +124,8 @@ def table(results):
         for i, (epsilon, scores) in enumerate(points(series, results)):
             spread = f"{min(scores):.2f} to {max(scores):.2f}" if len(scores) > 1 else ""
             command = f"`{' '.join([series.preset, *series.settings])}`" * (not i)
-            cells = f"{epsilon:g}", f"{statistics.fmean(scores):.2f}", spread, len(scores)
+            budget = f"{epsilon:g}" if epsilon < math.inf else "none"
+            cells = budget, f"{statistics.fmean(scores):.2f}", spread, len(scores)
             yield f"| {command} | {' | '.join(map(str, cells))} | {published.get(epsilon, '')} |"
 
 
