@@ -50,6 +50,17 @@ class ShardingTrainer(transformers.Trainer):
             with patch.object(self.accelerator.state.fsdp_plugin, "state_dict_type", _WHOLE):
                 super().save_model(output_dir, _internal_call)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if state_dict and self._is_sharded():
+            # Gathering gives tied weights a copy each, and Transformers 5.0 would load those untied.
+            model: Any = self.model
+            first_names: dict[int, str] = {}
+            for name, parameter in model.named_parameters(remove_duplicate=False):
+                first_name = first_names.setdefault(id(parameter), name)
+                if name in state_dict and first_name in state_dict:
+                    state_dict[name] = state_dict[first_name]
+        super()._save(output_dir, state_dict)
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with patch.object(self, "_in_checkpoint", True):
             super()._save_checkpoint(*args, **kwargs)
