@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
+from torch.utils.data import StackDataset
 
 INPUTS = {"input_ids": 0, "attention_mask": 0}
 INPUTS_AND_LABELS = INPUTS | {"labels": -100}
@@ -28,12 +29,16 @@ class FieldWorkload(NamedTuple):
     dtype: torch.dtype = torch.float32
 
     def dataset(self, batches, device):
-        """Return one batch's rows, on the CPU as users keep them, however many ``batches`` are asked for."""
-        rows = _rows(self.row, self.batch_size)
-        return [{key: self._typed(value) for key, value in row.items()} for row in rows]
+        """Return one batch's rows, however many ``batches`` are asked for.
+
+        They are a list on the CPU, as users keep them. For a GPU, rows of one shape are columns there.
+        """
+        if self.padding is None and torch.device(device).type == "cuda":
+            return StackDataset(**self.batch(device))
+        return self._typed_rows()
 
     def batch(self, device):
-        rows = self.dataset(1, device)
+        rows = self._typed_rows()
         return {key: self._joined(key, [row[key] for row in rows]).to(device) for key in rows[0]}
 
     def optimizer(self, model):
@@ -42,6 +47,10 @@ class FieldWorkload(NamedTuple):
     def loss(self, model, batch):
         result = model(**batch)
         return getattr(result, "loss", result)
+
+    def _typed_rows(self):
+        rows = _rows(self.row, self.batch_size)
+        return [{key: self._typed(value) for key, value in row.items()} for row in rows]
 
     def _typed(self, value):
         return value.to(self.dtype) if value.is_floating_point() else value

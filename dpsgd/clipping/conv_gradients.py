@@ -18,11 +18,12 @@ from dpsgd import kernels
 from dpsgd.clipping.gradients import Cost, Dense, Outer, gram_is_cheaper, keeping_is_cheaper
 from dpsgd.clipping.uniform_rounding import aligned_products, is_misaligned
 from dpsgd.gpu_transfers import capturing, keep_alive
-from dpsgd.kernels.operands import Factors
+from dpsgd.kernels.operands import FEW_CHANNELS, Factors
 from dpsgd.kernels.reference import gram, squared_norms
 from dpsgd.kernels.rounding import Norms, gram_error, underflow_allowance, unsigned_size
 
 _BLOCK_BYTES = 4 << 20  # On a CPU, patches are made and used in blocks that stay in cache.
+_LARGE_PATCH = 512  # Values.
 
 
 class Window(NamedTuple):
@@ -71,6 +72,10 @@ class Patches:
 
     def cheapest(self) -> Patches | Outer | Dense:
         if self.groups == 1 and kernels.runs_on(self.grads):
+            # Few channels are gathered a value at a time, which is too slow for a patch as large as a ViT's.
+            _, _, patch_values = self._sizes
+            if self.inputs.shape[2] < FEW_CHANNELS and patch_values > _LARGE_PATCH:
+                return self._outer().cheapest()
             taps = keep_alive(_taps(*self._layout))
             return Outer(Factors(_tokens(self.grads), _tokens(self.inputs), taps), last=1).cheapest()
         return self if self._by_gram else self._kept()

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import StackDataset
 
 from dpsgd.data.batches import Nesting, Signature, flatten, holds_numbers, signature_of
+from dpsgd.gpu_transfers import gather
 
 Pad = Callable[[Any], Any]
 Leaves = list[Any]  # A row's tensors, arrays, numbers and lists of numbers, in order.
@@ -62,12 +64,30 @@ def read_rows(dataset: Any, rows: list[int], pad: Pad | None) -> Iterator[tuple[
 
 
 def stack_like_rows(dataset: Any, rows: list[int], most_bytes: int) -> tuple[Nesting, list[Tensor]] | None:
-    """Stack rows of a plain list a column at a time, if they are flat dicts or tuples of like tensors.
+    """Stack rows a column at a time, if they are flat dicts or tuples of like tensors.
 
-    The result is what :func:`read_rows` leads to, with no Python for each row. For other rows it is None.
+    That is known of a plain list, and of a ``StackDataset`` of tensors. The result is what :func:`read_rows`
+    leads to, with no Python for each row. For other rows it is None.
     """
-    if type(dataset) is not list or not rows:
+    if rows and type(dataset) is StackDataset:
+        return _gather_columns(dataset, rows, most_bytes)
+    if rows and type(dataset) is list:
+        return _stack_list(dataset, rows, most_bytes)
+    return None
+
+
+def _gather_columns(dataset: Any, rows: list[int], most_bytes: int) -> tuple[Nesting, list[Tensor]] | None:
+    columns = dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets
+    if set(map(type, columns)) != {Tensor}:
         return None
+    layout = _layout_of(dataset[rows[0]], {})
+    if layout.nbytes * len(rows) > most_bytes:
+        return None
+    row_numbers = torch.from_numpy(np.array(rows))
+    return layout.nesting, gather(tuple(column.detach() for column in columns), row_numbers, device=None)
+
+
+def _stack_list(dataset: list[Any], rows: list[int], most_bytes: int) -> tuple[Nesting, list[Tensor]] | None:
     values = list(map(dataset.__getitem__, rows))
     kinds = set(map(type, values))
     if kinds == {dict} and len(set(map(tuple, values))) == 1:

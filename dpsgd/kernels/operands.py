@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ALIGNMENT = 16  # Triton loads whole vectors only along a size and strides that are multiples of this.
+FEW_CHANNELS = 32  # With fewer, a tile of a convolution's patches spans several pixels.
 
 
 class Factors(NamedTuple):

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dpsgd.kernels.operands import ALIGNMENT, Factors
+from dpsgd.kernels.operands import ALIGNMENT, FEW_CHANNELS, Factors
 
 # The ways in which a block of the right factor's columns is loaded.
 PLAIN = tl.constexpr(0)  # It is a block of a matrix.
@@ -25,7 +25,6 @@ IN_ONE_TAP = tl.constexpr(1)  # It is some channels of one of a patch's pixels.
 ACROSS_TAPS = tl.constexpr(2)  # It spans several pixels, since each has few channels.
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_FEW_CHANNELS = 32
 PACK = {"BLOCK_T": 64, "BLOCK_D": 64}
 
 
@@ -57,7 +56,7 @@ def patches_of(factors: Factors) -> Patches:
 def _way_of(factors: Factors) -> int:
     if factors.taps is None:
         return PLAIN.value
-    return ACROSS_TAPS.value if factors.right.shape[2] < _FEW_CHANNELS else IN_ONE_TAP.value
+    return ACROSS_TAPS.value if factors.right.shape[2] < FEW_CHANNELS else IN_ONE_TAP.value
 
 
 def column_run(factors: Factors) -> int:

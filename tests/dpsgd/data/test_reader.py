@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import StackDataset, Subset, TensorDataset
 
 from accountants import SecureRandom
 from dpsgd.data import reader
@@ -130,3 +130,12 @@ def test_a_hugging_face_transform_is_given_one_row_at_a_time():
 
     counting = table.with_transform(lambda rows: {"rows": [len(rows["ids"])] * len(rows["ids"])})
     assert read(counting, [0, 1, 2])[0]["rows"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("stack", [lambda x, y: StackDataset(x=x, y=y), StackDataset], ids=["dict", "tuple"])
+def test_columns_of_tensors_are_gathered_as_their_rows_would_be(stack):
+    x, y = torch.randn(9, 2, 3), torch.arange(9)
+    (gathered,) = read(stack(x, y), [7, 0, 4])
+    (one_by_one,) = read(stack(list(x), list(y)), [7, 0, 4])
+    assert type(gathered) is type(one_by_one)
+    torch.testing.assert_close(gathered, one_by_one, rtol=0, atol=0)
