@@ -1,19 +1,16 @@
 """Padding each row by its own length, so that rows of many lengths come in a few shapes."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from accountants import checks
-
-_SMALLEST_STEP = 16
-_SHORT = 32  # Up to this length, buckets are the smallest step apart, and then twice that.
-_BUCKETS_PER_DOUBLING = 8  # Of long rows, whose padding costs more than another pass does.
+from dpsgd.data.buckets import CPU_BUCKETS, Buckets, buckets_for, is_on_gpu
 
 
 @dataclass(frozen=True)
@@ -21,9 +18,10 @@ class Padding:
     """Says how to pad the fields of a row whose first dimension varies in length.
 
     Rows of one shape share a pass, so rows of many lengths are slow. Each field in ``fill`` is padded to the
-    next *bucket*: 16, then multiples of 32 up to 512, and then eight lengths for each doubling. The first is
-    only for rows whose every field fits in it. The model and the loss must ignore the padding, as they must
-    in ordinary training.
+    next *bucket*: 16, then multiples of 32 up to 512, and then eight lengths for each doubling. For a model
+    on a GPU they are 64, then multiples of 128 up to 512, and then two for each doubling. The first is only
+    for rows whose every field fits in it. The model and the loss must ignore the padding, as they must in
+    ordinary training.
 
     Args:
         fill: The value to pad each field with. A field is named by its key in a dict, or by its position in
@@ -70,8 +68,10 @@ class Padding:
         >>> [Padding({0: 0}).bucket(length) for length in (3, 17, 33, 512, 513, 3000)]
         [16, 32, 64, 512, 576, 3072]
         """
-        step = self.multiple or _bucket_step(length)
-        bucket = max(length + -length % step, step)
+        if self.multiple:
+            bucket = max(length + -length % self.multiple, self.multiple)
+        else:
+            bucket = self._buckets.round_up(length)
         if self.max_length is None:
             return bucket
         return max(min(bucket, self.max_length), length)
@@ -86,6 +86,10 @@ class Padding:
         is_named_tuple = hasattr(row, "_fields")
         return type(row)(*fields) if is_named_tuple else type(row)(fields)
 
+    @property
+    def _buckets(self) -> Buckets:
+        return CPU_BUCKETS
+
     def _padded_fields(self, fields: dict[Any, Any]) -> dict[Any, Any]:
         sequences = {}
         for field, fill in self.fill.items():
@@ -95,7 +99,8 @@ class Padding:
                     "name only those"
                 )
             sequences[field] = _as_sequence(field, fields[field], fill)
-        least = 0 if self.multiple else least_length(values.shape[0] for values in sequences.values())
+        lengths = (values.shape[0] for values in sequences.values())
+        least = 0 if self.multiple else self._buckets.least_length(lengths)
         for field, values in sequences.items():
             fields[field] = self._padded(values, self.fill[field], least)
         return fields
@@ -110,12 +115,25 @@ class Padding:
         return F.pad(values, other_dimensions + first_dimension, value=fill)
 
 
+@dataclass(frozen=True)
+class _GpuPadding(Padding):
+    """The same padding, to the buckets of a model on a GPU."""
+
+    buckets: Buckets
+
+    @property
+    def _buckets(self) -> Buckets:
+        return self.buckets
+
+
 def as_padding(padding: Padding | Mapping[Any, float] | None, model: object) -> Padding | None:
     """Check a trainer's ``padding``. Without a ``max_length``, it gets that of a Hugging Face model."""
     if padding is None:
         return None
     if not isinstance(padding, Padding):
         padding = Padding(padding)
+    if type(padding) is Padding and isinstance(model, nn.Module) and is_on_gpu(model):
+        padding = _GpuPadding(**vars(padding), buckets=buckets_for(model))
     positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     if padding.max_length is not None or not isinstance(positions, int) or positions < 1:
         return padding
@@ -128,21 +146,6 @@ def _usable(model: Any, positions: int) -> int:
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
             return positions - module.padding_idx - 1
     return positions
-
-
-def least_length(lengths: Iterable[int]) -> int:
-    """Return the length that the shorter fields of a row with these ``lengths`` are counted as having.
-
-    Each pair of buckets costs a pass, so a row with a long field does not use the smallest bucket.
-    """
-    return min(max(lengths, default=0), _SMALLEST_STEP + 1)
-
-
-def _bucket_step(length: int) -> int:
-    if length <= _SHORT:
-        return _SMALLEST_STEP
-    power_of_two_below = 1 << (length - 1).bit_length() - 1
-    return max(2 * _SMALLEST_STEP, power_of_two_below // _BUCKETS_PER_DOUBLING)
 
 
 def _as_sequence(field: Hashable, value: Any, fill: float) -> Tensor:

@@ -9,7 +9,6 @@ Privacy:
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,21 +20,19 @@ from torch import Tensor, nn
 from accountants.global_rngs import seeded_python_rngs
 from dpsgd.clipping.made_up import made_up_weights
 from dpsgd.clipping.module_snapshot import Snapshot
+from dpsgd.data.buckets import Buckets, buckets_for
 from dpsgd.data.containers import Skeleton, mapped
-from dpsgd.data.padding import Padding, least_length
 from dpsgd.integrations.made_up_rows import Layout, layout_of, made_up_row
 from dpsgd.sharded_modules import sharded_modules
 from dpsgd.torch_internals import without_interception
 
 Collate = Callable[[Any], Any]
 
-_BUCKETS = Padding({0: 0})
 _SHORT = 5  # The lengths of the made-up rows.
 _LONG = 12
 _VARIANTS = 8  # Of made-up rows. A collator that masks tokens at random may leave one with no label.
 _TOLERANCE = 1e-4  # How far, as a share, padding may move the loss by rounding.
 _TOLERANCE_IN_16_BITS = 2e-2
-_SPECIAL_POSITIONS = 2  # How many of its positions a model may keep for tokens of its own.
 
 
 class FieldPadding(NamedTuple):
@@ -58,28 +55,17 @@ class FieldPadding(NamedTuple):
 Recipe = Mapping[str, FieldPadding]
 
 
-class Buckets:
-    """The lengths to which batches are padded. None passes what could be the model's number of positions."""
+def padded_to_buckets(batch: Any, recipe: Recipe, buckets: Buckets) -> Any:
+    """Return ``batch`` with each tensor in ``recipe`` padded to its bucket."""
+    lengths = []
 
-    def __init__(self, model: nn.Module) -> None:
-        limits = _position_counts(model)
-        self._limits = sorted({limit - kept for limit in limits for kept in range(_SPECIAL_POSITIONS + 1)})
+    def noted(length: int) -> int:
+        lengths.append(length)
+        return length
 
-    def padded(self, batch: Any, recipe: Recipe) -> Any:
-        """Return ``batch`` with each tensor in ``recipe`` padded to its bucket."""
-        lengths = []
-
-        def noted(length: int) -> int:
-            lengths.append(length)
-            return length
-
-        padded(batch, recipe, noted)
-        least = least_length(lengths)
-        return padded(batch, recipe, lambda length: self._bucket(max(length, least)))
-
-    def _bucket(self, length: int) -> int:
-        next_limit = bisect_left(self._limits, length)
-        return min([_BUCKETS.bucket(length), *self._limits[next_limit : next_limit + 1]])
+    padded(batch, recipe, noted)
+    least = buckets.least_length(lengths)
+    return padded(batch, recipe, lambda length: buckets.round_up(max(length, least)))
 
 
 def padded(batch: Any, recipe: Recipe, length_for: Callable[[int], int]) -> Any:
@@ -118,7 +104,7 @@ class PaddingCollator:
         self._is_sharded = bool(sharded_modules(model))
         in_16_bits = mixed_precision or any(parameter.itemsize == 2 for parameter in model.parameters())
         self._tolerance = _TOLERANCE_IN_16_BITS if in_16_bits else _TOLERANCE
-        self._buckets = Buckets(model)
+        self._buckets = buckets_for(model)
         self._mask = mask
         self._recipes: dict[Layout, Recipe] = {}
 
@@ -131,7 +117,7 @@ class PaddingCollator:
             return batch
         if layout not in self._recipes:
             self._recipes[layout] = self._find_recipe(layout)
-        return self._buckets.padded(batch, self._recipes[layout])
+        return padded_to_buckets(batch, self._recipes[layout], self._buckets)
 
     def _find_recipe(self, layout: Layout) -> Recipe:
         for variant in range(_VARIANTS):
@@ -207,22 +193,3 @@ def _fixed_randomness(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]), seeded_python_rngs(bytes([seed]) * 64):
         torch.default_generator.manual_seed(seed)
         yield
-
-
-def _position_counts(model: nn.Module) -> set[int]:
-    """Return every size in the model that could be the most positions that a row can take."""
-    counts = set()
-    virtual_tokens = 0  # Those that peft's prompt tuning puts before a row.
-    for module in model.modules():
-        positions = getattr(vars(module).get("config"), "max_position_embeddings", None)
-        if isinstance(positions, int):
-            counts.add(positions)
-        elif isinstance(module, nn.Embedding):
-            counts.add(module.num_embeddings)
-        elif not type(module).__module__.startswith(("torch.nn", "transformers.")):
-            tables = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-            counts.update(size for table in tables if table.dim() > 1 for size in table.shape)
-        for adapter in (vars(module).get("_peft_config") or {}).values():
-            virtual_tokens = max(virtual_tokens, getattr(adapter, "num_virtual_tokens", 0))
-    # A model with fewer positions than a made-up row fails its trial, and is not padded at all.
-    return {count - virtual_tokens for count in counts if count >= _LONG}

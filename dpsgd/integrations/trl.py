@@ -15,9 +15,10 @@ from torch import nn
 from trl.trainer import dpo_trainer, sft_trainer
 
 from dpsgd.clipping.module_snapshot import Snapshot
+from dpsgd.data.buckets import buckets_for
 from dpsgd.data.people import ROWS_PER_UNIT
 from dpsgd.errors import NoSignalWarning
-from dpsgd.integrations.batch_padding import Buckets, FieldPadding
+from dpsgd.integrations.batch_padding import FieldPadding, padded_to_buckets
 from dpsgd.integrations.settings import PrivacySettings
 from dpsgd.integrations.transformers import Trainer
 from dpsgd.integrations.transformers_checks import check_arguments
@@ -86,8 +87,8 @@ class _TRLTrainer(Trainer):
         fills = dict(input_ids=collator.pad_token_id, labels=-100, attention_mask=0, completion_mask=0)
         recipe = {f"batch[{name!r}]": FieldPadding(axis=1, fill=fill) for name, fill in fills.items()}
         assert self.model is not None
-        buckets = Buckets(self.model)
-        return lambda rows: buckets.padded(collator(rows), recipe)
+        buckets = buckets_for(self.model)
+        return lambda rows: padded_to_buckets(collator(rows), recipe, buckets)
 
     @contextmanager
     def _training(self) -> Iterator[None]:

@@ -132,3 +132,14 @@ def test_a_row_that_fills_its_bucket_shares_the_pass_of_the_others(name):
     torch.testing.assert_close(
         [p.grad for p in parameters], [sum(own) / 3 for own in zip(*grads, strict=True)]
     )
+
+
+def test_a_gpu_gets_fewer_buckets_and_none_past_a_table_of_positions(monkeypatch):
+    model = torch.nn.Embedding(160, 4)
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True)
+    pad = as_padding({0: 0}, model)
+    lengths = {length: len(pad(torch.ones(length))) for length in range(1, 161)}
+    assert all(length <= padded <= 160 for length, padded in lengths.items())
+    assert {lengths[length] for length in range(1, 129)} == {64, 128}
+    assert len(as_padding(Padding({0: 0}, multiple=8), model)(torch.ones(9))) == 16
+    assert len(as_padding(Padding({0: 0}, max_length=40), model)(torch.ones(9))) == 40
