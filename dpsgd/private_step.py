@@ -161,6 +161,7 @@ class PrivateStep:
             physical_batch_size=self._physical_batch_size,
             sync_policy=self._sync_policy,
             python_key=python_key,
+            expected_size=self._run.plan.schedule.batch_size / self._ranks.count,
             padded=self._units.padded,
         )
 

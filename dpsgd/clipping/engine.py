@@ -31,10 +31,12 @@ from dpsgd.clipping.model_cache import cache_of
 from dpsgd.clipping.parameter_views import Weight
 from dpsgd.clipping.physical_batches import (
     MemoryBudget,
+    idle_size,
     is_out_of_memory,
     memory_budget,
     next_batch_size,
     next_padded_size,
+    next_steady_size,
     padded,
 )
 from dpsgd.clipping.precision import full_precision
@@ -145,6 +147,7 @@ class Clipper:
         sync_policy: Decides whether the host waits for a GPU's norms. Without one, it always does.
         python_key: Seeds Python's and NumPy's generators in every pass. By default it is drawn from ``rng``.
         padded: Whether the trainer has padded the rows.
+        expected_size: The expected number of examples, by which a GPU's passes are sized.
     """
 
     def __init__(
@@ -160,11 +163,13 @@ class Clipper:
         sync_policy: SyncPolicy | None = None,
         python_key: bytes | None = None,
         padded: bool = False,
+        expected_size: float | None = None,
     ) -> None:
         _check_differentiable(parameters)
         self._max_grad_norm = check_max_grad_norm(max_grad_norm)
         self._clipping = check_clipping(clipping)
         self._physical_batch_size = check_physical_batch_size(physical_batch_size)
+        self._expected_size = expected_size
         self._rng = rng
         guard = Guard(model, loss_fn, parameters)
         self._cache = cache_of(model)
@@ -245,10 +250,7 @@ class Clipper:
         remaining = group
         while len(remaining):
             limit = self._size_limit(shapes, len(group))
-            if self._sum.queued:
-                size = next_padded_size(len(remaining), len(group), limit)
-            else:
-                size = next_batch_size(len(remaining), limit)
+            size = self._next_size(shapes, len(remaining), len(group), limit)
             rows = remaining[:size]
             remaining = remaining[size:]
             try:
@@ -272,6 +274,17 @@ class Clipper:
         if self._memory_budget is None:
             self._memory_budget = memory_budget(self._model_parameters, self._sum.device)
         return self._cache.sizes.limit(shapes, num_examples, self._memory_budget, self._physical_batch_size)
+
+    def _next_size(self, shapes: Hashable, remaining: int, num_examples: int, limit: int | None) -> int:
+        """Return the size of the next pass. On a GPU, the examples that remain may be padded to it."""
+        if not self._sum.queued:
+            return next_batch_size(remaining, limit)
+        if self._expected_size is None or limit is None:
+            return next_padded_size(remaining, num_examples, limit)
+        cheap = limit  # A size that the user asked for is kept at any cost.
+        if self._physical_batch_size is None and shapes in self._cache.sizes.example_bytes:
+            cheap = idle_size(self._cache.sizes.example_bytes[shapes], len(self._model_parameters))
+        return next_steady_size(remaining, num_examples, limit, expected=self._expected_size, cheap=cheap)
 
     def _add_physical_batch(
         self, batch: Batch, rows: Tensor, size: int, norms: Tensor, shapes: Hashable, *, measure: bool

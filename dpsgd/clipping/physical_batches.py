@@ -27,6 +27,7 @@ MEASURING_BATCH_SIZE = 2  # Examples in the physical batch that measures memory 
 _GPU_SHARE = 2 / 3  # Of the free memory. The rest is for temporaries, and for what the optimizer allocates.
 # On a GPU, sizes are rounded up to this many significant bits, which wastes under 2% on average.
 _SIZE_BITS = 6
+_IDLE_BYTES_PER_TENSOR = 32 << 20
 _SPREAD = 2.5  # Standard deviations of a sample's size.
 
 USUAL_BLOCK_BYTES = 32 << 20  # The largest that glibc would come to reuse by itself.
@@ -106,6 +107,25 @@ def next_padded_size(remaining: int, num_examples: int, limit: int | None) -> in
     if remaining > size / 2:
         return size
     return padded_size(remaining, size)
+
+
+def next_steady_size(remaining: int, num_examples: int, limit: int, *, expected: float, cheap: int) -> int:
+    """As :func:`next_padded_size`, but keep to one size wherever a pass of up to ``cheap`` examples will do.
+
+    Privacy:
+        A GPU picks its kernels, and so every example's rounding, by the size of the pass, and has the most
+        to pick from for a small one. So a small pass is sized by the ``expected`` size of a sample, or by
+        ``cheap``, and not by how many examples were drawn.
+    """
+    whole_sample = padded_size(large_sample(expected), limit)
+    if whole_sample <= cheap:
+        return whole_sample
+    return max(next_padded_size(remaining, num_examples, limit), padded_size(max(cheap, 1), limit))
+
+
+def idle_size(example_bytes: int, num_tensors: int) -> int:
+    """Return about how many examples a GPU can run while Python queues a pass over so many tensors."""
+    return _IDLE_BYTES_PER_TENSOR * num_tensors // example_bytes
 
 
 def large_sample(expected: float) -> int:

@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from accountants import SecureRandom
 from dpsgd import SlowPathWarning, Trainer, UnsafeModel
+from dpsgd.clipping.engine import Clipper, trainable
+from dpsgd.data.batches import Batch
 from dpsgd.kernels import dispatch
 from dpsgd.kernels.operands import Factors, Term
 from tests.dpsgd.clipping.test_zoo import route
@@ -114,6 +117,31 @@ def test_a_seeded_run_repeats_to_the_bit(monkeypatch):
     for twin in twins:
         trainer(twin, TensorDataset(*tensors), steps=5).fit(progress=False)
     torch.testing.assert_close(*(twin.state_dict() for twin in twins), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_one_more_row_does_not_change_how_the_others_are_rounded(kind, dtype):
+    """The rows are copies of a few, so that a change in their rounding would add up."""
+    if kind == "linear":
+        rows = torch.randn(4, 2048)
+        model = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10))
+    else:
+        rows = torch.rand(4, 3, 12, 12)
+        layers = nn.Conv2d(3, 32, 3), nn.GroupNorm(8, 32), nn.ReLU(), nn.Conv2d(32, 32, 3, 2), nn.Flatten()
+        model = nn.Sequential(*layers, nn.Linear(512, 10))
+    model, rows = model.to("cuda", dtype), rows.to("cuda", dtype)
+
+    def clipped_sum(dataset, expected):
+        options = dict(max_grad_norm=0.01, clipping="flat", rng=SecureRandom(), expected_size=expected)
+        clipper = Clipper(model, call, trainable(model), **options)
+        (total,) = clipper.run(lambda: [Batch.of((dataset,))])[0].buffers
+        return total.double() / 0.01
+
+    clipped_sum(rows, 4)  # The first examples of a shape measure its memory, in a pass of their own.
+    for size in (16, 64, 128, 256, 512, 1024):
+        dataset = rows[torch.randint(4, (size + 1,))]
+        assert (clipped_sum(dataset, size) - clipped_sum(dataset[1:], size)).norm() <= 1.01
 
 
 def test_a_default_device_changes_nothing():

@@ -10,6 +10,7 @@ from torch import nn
 
 import dpsgd
 from dpsgd.clipping import physical_batches
+from dpsgd.clipping.vectorised import Vectorised
 from dpsgd.kernels import dispatch
 from tests.dpsgd.clipping.test_influence import MODELS, SUM_SLACK, cancelling, chosen_gradient
 from tests.dpsgd.kernels.values import DEVICE, each_dtype
@@ -129,6 +130,33 @@ def test_sizes_are_few_and_waste_little():
     assert len(set(sizes.values())) <= 8
     assert [physical_batches.padded_size(n, 100) for n in (1, 100, 101, 1000)] == [2, 100, 51, 100]
     assert physical_batches.padded_size(5, 1) == 1
+
+
+def sizes_of_passes(drawn, monkeypatch, **options):
+    """The sizes of the second step's passes, when 40 rows are expected and all ``drawn`` are taken."""
+    sizes, run = [], Vectorised.run
+    model = nn.Linear(3, 2).to(DEVICE)
+    settings = dict(noise_multiplier=0.0, delta=1e-5, max_grad_norm=1.0, steps=2, batch_size=40, units=40)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    trainer = dpsgd.Trainer(model, optimizer, torch.randn(drawn, 3), lambda m, x: m(x), **settings | options)
+    trainer.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(Vectorised, "run", lambda self, batch: sizes.append(len(batch)) or run(self, batch))
+        trainer.step()
+    assert sum(sizes) >= drawn
+    return set(sizes)
+
+
+@pytest.mark.parametrize(("physical_batch_size", "size"), [(None, 56), (1000, 56), (16, 14)])
+def test_no_example_decides_the_size_of_a_small_pass(physical_batch_size, size, monkeypatch):
+    for drawn in (3, 40, 41, 57):
+        assert sizes_of_passes(drawn, monkeypatch, physical_batch_size=physical_batch_size) == {size}
+
+
+def test_a_costly_pass_follows_the_sample_unless_its_size_is_given(monkeypatch):
+    monkeypatch.setattr("dpsgd.clipping.engine.idle_size", lambda *_: 8)
+    assert [sizes_of_passes(drawn, monkeypatch) for drawn in (3, 4, 41)] == [{8}, {8}, {41}]
+    assert sizes_of_passes(41, monkeypatch, physical_batch_size=64) == {56}
 
 
 def test_explain_shows_the_choices():
