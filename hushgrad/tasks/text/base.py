@@ -17,6 +17,7 @@ from hushgrad.data.records import SUFFIXES
 from hushgrad.errors import UserError
 from hushgrad.files.digests import digest_of_file
 from hushgrad.models import pretrained
+from hushgrad.models.devices import choose_device
 from hushgrad.models.pretrained import Pretrained
 from hushgrad.release.reading import Release
 from hushgrad.tasks.base import FILE_LAYOUT_NOT_COVERED, Task
@@ -41,6 +42,7 @@ class TextTask(Task, Generic[_File]):
         source: Where the model and its tokenizer come from.
         embeddings: The number of tokens that the model can read.
         max_length: The most tokens in an example.
+        on_gpu: Whether a GPU is to train, for which rows are padded to fewer lengths.
         train_file: The private rows.
         test_file: The public test rows, or None.
         people: Each private row's person, or None if the unit is a row.
@@ -58,6 +60,7 @@ class TextTask(Task, Generic[_File]):
         super().__init__(config, earlier, reads_files=reads_files)
         name = config.model.name
         self.tune = config.model.tune or "lora"
+        self.on_gpu = choose_device(config.training.device).type == "cuda"
         if name in NETWORKS or is_import_path(name):
             raise UserError(
                 f"model.name is {name}, but text needs a Hugging Face model; give its name or folder"

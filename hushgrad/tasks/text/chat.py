@@ -43,7 +43,13 @@ class ChatDataset:
     """
 
     def __init__(
-        self, rows: Iterator[list[Example]], max_length: int, padding: int, people: NDArray[np.intp] | None
+        self,
+        rows: Iterator[list[Example]],
+        max_length: int,
+        padding: int,
+        people: NDArray[np.intp] | None,
+        *,
+        on_gpu: bool,
     ) -> None:
         self._padding = padding
         self._ids = TokenRows()
@@ -57,7 +63,7 @@ class ChatDataset:
         self._ids.finish()
         self._labels.finish()
         longest_in_row = self._ids.lengths.reshape(-1, self._chats_in_row).max(axis=1)
-        self._lengths = padded_by_unit(longest_in_row, max_length, people)
+        self._lengths = padded_by_unit(longest_in_row, max_length, people, on_gpu=on_gpu)
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -117,7 +123,11 @@ class TemplateTask(TextTask[ChatFile]):
 
     def _dataset(self, file: ChatFile, people: NDArray[np.intp] | None) -> ChatDataset:
         dataset = ChatDataset(
-            file.read(self.examples_of), self.max_length, padding_id(self.tokenizer), people
+            file.read(self.examples_of),
+            self.max_length,
+            padding_id(self.tokenizer),
+            people,
+            on_gpu=self.on_gpu,
         )
         if dataset.cut_rows:
             warnings.warn(

@@ -115,7 +115,9 @@ class TextClassificationTask(TextColumnTask):
 
     def _datasets(self, classes: Classes, labels: NDArray[np.int64]) -> tuple[DataSplit, DataSplit | None]:
         """Return the training rows, and the test file's rows or else the held-out ones."""
-        dataset = TokenDataset(self.train_tokens, labels, self.people, padding_side=self.padding_side)
+        dataset = TokenDataset(
+            self.train_tokens, labels, self.people, padding_side=self.padding_side, on_gpu=self.on_gpu
+        )
         train, held_out = self.split(dataset, trainable=labels >= 0, testable=labels != MISSING)
         if self.test_file is None:
             return train, held_out

@@ -108,7 +108,9 @@ class LanguageModelTask(TextColumnTask):
 
     def _texts_alone(self) -> tuple[DataSplit, DataSplit | None]:
         train, test = self.split(
-            TokenDataset(self.train_tokens, labels=None, people=self.people, windows=True),
+            TokenDataset(
+                self.train_tokens, labels=None, people=self.people, windows=True, on_gpu=self.on_gpu
+            ),
             trainable=self.train_has_text,
             testable=self.train_has_text,
             plain=TokenDataset(self.train_tokens, labels=None),
@@ -121,7 +123,7 @@ class LanguageModelTask(TextColumnTask):
         self, classes: Classes | None, labels: NDArray[np.int64]
     ) -> tuple[DataSplit, DataSplit | None]:
         prompts = self._prompts(classes.names if classes else [""])
-        dataset = _PromptedTexts(self.train_tokens, prompts, labels, self.people)
+        dataset = _PromptedTexts(self.train_tokens, prompts, labels, self.people, on_gpu=self.on_gpu)
         train, test = self.split(dataset, trainable=labels >= 0, testable=labels >= 0)
         if self.test_file is not None:
             test_labels = np.where(self.test_has_text, 0, MISSING)
@@ -209,12 +211,16 @@ class _PromptedTexts:
         prompts: Sequence[list[int]],
         labels: NDArray[np.int64],
         people: NDArray[np.intp] | None = None,
+        *,
+        on_gpu: bool = False,
     ) -> None:
         self._tokens = tokens
         self._prompts = prompts
         self._labels = labels.clip(min=0)  # A row with no class is never read.
         prompt_lengths = np.array([len(prompt) for prompt in prompts])[self._labels]
-        self._lengths = padded_by_unit(prompt_lengths + tokens.lengths, tokens.max_length, people)
+        self._lengths = padded_by_unit(
+            prompt_lengths + tokens.lengths, tokens.max_length, people, on_gpu=on_gpu
+        )
 
     def __len__(self) -> int:
         return len(self._lengths)

@@ -75,7 +75,7 @@ class TextToTextTask(TextColumnTask):
                 "tokens; raise data.max_length to keep more",
                 stacklevel=1,
             )
-        return _TextPairs(inputs, targets, self._decoder_start(encoder), people), is_whole
+        return _TextPairs(inputs, targets, self._decoder_start(encoder), people, on_gpu=self.on_gpu), is_whole
 
     def _decoder_start(self, encoder: PlainEncoder) -> int:
         """Return the decoder's first input. mBART may state none, and takes a target's last token."""
@@ -124,13 +124,19 @@ class _TextPairs:
     """Examples with an input and a target, each padded by its own length."""
 
     def __init__(
-        self, inputs: Tokens, targets: TokenRows, decoder_start: int, people: NDArray[np.intp] | None
+        self,
+        inputs: Tokens,
+        targets: TokenRows,
+        decoder_start: int,
+        people: NDArray[np.intp] | None,
+        *,
+        on_gpu: bool,
     ) -> None:
         self._inputs = inputs
         self._targets = targets
         self._decoder_start = decoder_start
-        self._input_lengths = padded_by_unit(inputs.lengths, inputs.max_length, people)
-        self._target_lengths = padded_by_unit(targets.lengths, inputs.max_length, people)
+        self._input_lengths = padded_by_unit(inputs.lengths, inputs.max_length, people, on_gpu=on_gpu)
+        self._target_lengths = padded_by_unit(targets.lengths, inputs.max_length, people, on_gpu=on_gpu)
 
     def __len__(self) -> int:
         return len(self._input_lengths)

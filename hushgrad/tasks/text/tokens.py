@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dpsgd.data.buckets import GPU_BUCKETS
 from hushgrad.errors import UserError
 from hushgrad.files.spool import Spool
 from hushgrad.tasks.text.encoding import PlainEncoder
@@ -32,14 +33,22 @@ def padded_lengths(lengths: NDArray[np.int64], max_length: int) -> NDArray[np.in
 
 
 def padded_by_unit(
-    lengths: NDArray[np.int64], max_length: int, people: NDArray[np.intp] | None
+    lengths: NDArray[np.int64], max_length: int, people: NDArray[np.intp] | None, *, on_gpu: bool
 ) -> NDArray[np.int64]:
-    """Return the length that each row is padded or cut to.
+    """Return the length that each row is padded or cut to. A GPU prefers padding to more passes.
+
+    >>> padded_by_unit(np.array([1, 9, 65, 120]), 100, people=None, on_gpu=True).tolist()
+    [64, 64, 100, 100]
 
     Privacy:
         It follows from the row's own length, or from the longest of its person's, so that they run together.
     """
-    padded = padded_lengths(lengths, max_length)
+    if on_gpu:
+        distinct, position = np.unique(lengths, return_inverse=True)
+        buckets = np.array([GPU_BUCKETS.round_up(length) for length in distinct.tolist()], np.int64)
+        padded = np.minimum(buckets[position], max_length)
+    else:
+        padded = padded_lengths(lengths, max_length)
     if people is None:
         return padded
     longest_of_person = np.zeros(len(people), np.int64)
@@ -187,6 +196,7 @@ class TokenDataset:
         windows: Whether a text that is too long gives a random window, in place of its start. This is for
             texts without ``labels``, which are padded on the right.
         padding_side: "right", or "left" for a model that reads its answer off the last position.
+        on_gpu: Whether the examples are to be trained on by a GPU.
     """
 
     def __init__(
@@ -197,12 +207,13 @@ class TokenDataset:
         *,
         windows: bool = False,
         padding_side: str = "right",
+        on_gpu: bool = False,
     ) -> None:
         self._tokens = tokens
         self._labels = labels
         self._windows = windows
         self._padding_side = padding_side
-        self._padded_lengths = padded_by_unit(tokens.lengths, tokens.max_length, people)
+        self._padded_lengths = padded_by_unit(tokens.lengths, tokens.max_length, people, on_gpu=on_gpu)
 
     def __len__(self) -> int:
         return len(self._padded_lengths)
