@@ -111,7 +111,7 @@ class CompiledClipper(Clipper):
             if isinstance(outcome, Refusal):
                 return fast, outcome
             if measure:
-                self._record_memory(fast, outcome, len(batch), shapes)
+                self._record_memory(fast, outcome, shapes)
             if shapes not in passes.by_shapes:
                 passes.by_shapes[shapes] = self._traced(fast, batch, shapes)
             if not self._compared:

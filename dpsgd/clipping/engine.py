@@ -301,7 +301,7 @@ class Clipper:
             fast, outcome = self._try_fast_route(batch.select(padded(rows, size)), shapes, measure=measure)
             if not isinstance(outcome, Refusal):
                 if measure:
-                    self._record_memory(fast, outcome, len(rows), shapes)
+                    self._record_memory(fast, outcome, shapes)
                 self._check_squeezes(fast, batch, rows)
                 self._accept_pass(fast, outcome, rows, norms, shapes if measure else None)
                 return True
@@ -318,13 +318,11 @@ class Clipper:
         self._warn_of_loop(outcome.reason)  # Only now: had the loop failed too, the model would be at fault.
         return True
 
-    def _record_memory(
-        self, fast: Vectorised, gradients: list[WeightGradient], num_examples: int, shapes: Hashable
-    ) -> None:
+    def _record_memory(self, fast: Vectorised, gradients: list[WeightGradient], shapes: Hashable) -> None:
         # Records take the place of activations, and the largest of those has two gradients.
         record_bytes = sum(nbytes(gradient.record) for gradient in gradients)
         peak_bytes = max(sum(fast.saved_sizes), record_bytes) + 2 * max(fast.saved_sizes)
-        self._cache.sizes.example_bytes[shapes] = peak_bytes // num_examples + 1
+        self._cache.sizes.example_bytes[shapes] = peak_bytes // fast.batch_size + 1
 
     def _halve(self, shapes: Hashable, size: int) -> NoReturn:
         half = self._cache.sizes.halve(shapes, size)

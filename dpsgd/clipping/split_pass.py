@@ -126,7 +126,7 @@ class SplitPassClipper(Clipper):
                 gradients = _vectorised_backward(route, outputs, output_grads)
                 del outputs, output_grads  # The sum can use their memory.
                 if measured_shapes is not None:  # Again, with the records that the backward pass has made.
-                    self._record_memory(route, gradients, len(rows), measured_shapes)
+                    self._record_memory(route, gradients, measured_shapes)
                 self._add_gradients(route, gradients, len(rows))
 
     def call_without_graph(self, example: Any) -> tuple[Skeleton, list[Tensor]]:

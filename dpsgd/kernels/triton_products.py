@@ -227,6 +227,9 @@ def sum_kernel(
     Scaling a factor would round it to 16 bits, and where tokens cancel, that error can be far larger than the
     norm that was measured. So the float32 total is rescaled between examples, to be in units of each one's
     weight. A second accumulator, for one example's product, leaves too few registers to be fast.
+
+    The total stays finite, since a clipping factor that is not 0 is at least 1e-12 / 2^64. Tokens that cancel
+    cannot swamp the other examples in it, since their allowance lowers their example's factor.
     """
     program = tl.program_id(0)
     down = tl.cdiv(rows, BLOCK_P)
@@ -308,7 +311,7 @@ def _examples_per_program(size: int, length: int, tiles: int, slots: int) -> int
         waves = math.ceil(programs / slots)
         return waves * (share * max(length, 16) + _SPLIT_TOKENS)
 
-    largest = min(max(_MOST_TOKENS // length, 1), _MOST_SHARE.value, size)
+    largest = min(max(_MOST_TOKENS // max(length, 1), 1), _MOST_SHARE.value, size)
     return min(range(1, largest + 1), key=estimated_time)
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import dpsgd
 from dpsgd.clipping import physical_batches
+from dpsgd.clipping.model_cache import cache_of
 from dpsgd.clipping.vectorised import Vectorised
 from dpsgd.kernels import dispatch
 from tests.dpsgd.clipping.test_influence import MODELS, SUM_SLACK, cancelling, chosen_gradient
@@ -157,6 +158,15 @@ def test_a_costly_pass_follows_the_sample_unless_its_size_is_given(monkeypatch):
     monkeypatch.setattr("dpsgd.clipping.engine.idle_size", lambda *_: 8)
     assert [sizes_of_passes(drawn, monkeypatch) for drawn in (3, 4, 41)] == [{8}, {8}, {41}]
     assert sizes_of_passes(41, monkeypatch, physical_batch_size=64) == {56}
+
+
+def test_memory_is_measured_alike_whether_one_example_or_two_come_first():
+    measured = []
+    for count in (1, 2):
+        model = nn.Linear(30, 20).to(DEVICE)
+        flat_sum(model, lambda m, batch: m(*batch).sin(), (torch.randn(count, 30, device=DEVICE),), 1.0)
+        measured.append(list(cache_of(model).sizes.example_bytes.values()))
+    assert measured[0] == measured[1] != []
 
 
 def test_explain_shows_the_choices():
