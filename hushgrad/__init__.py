@@ -1,3 +1,3 @@
 """The ``hushgrad`` command. The libraries under it are ``dpsgd`` and ``accountants``."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
