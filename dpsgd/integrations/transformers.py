@@ -28,6 +28,7 @@ from dpsgd.errors import CheckpointError, reason
 from dpsgd.integrations.collated_rows import CollatedRows
 from dpsgd.integrations.framework_run import FrameworkRun
 from dpsgd.integrations.overlap import overlaps
+from dpsgd.integrations.saved_weights import replacing_weights
 from dpsgd.integrations.settings import PrivacySettings
 from dpsgd.integrations.transformers_checks import check_arguments, check_overrides
 from dpsgd.integrations.transformers_shards import ShardingTrainer, clear_checkpoint
@@ -207,14 +208,17 @@ class Trainer(ShardingTrainer):
         if not self._in_checkpoint:
             self._private_run.release()
         state = self._private_run.state() if self.args.should_save else None
-        if state is not None:
-            folder = Path(output_dir or self.args.output_dir or "")
-            folder.mkdir(parents=True, exist_ok=True)
-            if self._in_checkpoint:
-                clear_checkpoint(folder)
+        if state is None:
+            super().save_model(output_dir, _internal_call)
+            return
+        folder = Path(output_dir or self.args.output_dir or "")
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._in_checkpoint:
+            clear_checkpoint(folder)
+        with replacing_weights(folder, self.model):
             with durable.replacing(folder / STATE_FILE) as draft:  # First, so that no weights lack it.
                 draft.write_text(json.dumps(state, indent=1) + "\n", encoding="utf-8")
-        super().save_model(output_dir, _internal_call)
+            super().save_model(output_dir, _internal_call)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write the model card, and end it with the privacy statement."""

@@ -240,6 +240,22 @@ def test_a_checkpoint_keeps_no_weights_of_the_run_that_had_its_folder_before(tmp
     assert {"adapter_model.safetensors", "trainer_state.json", "privacy.json", "notes.txt"} <= left
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_saved_model_loads_no_weights_of_the_run_that_had_its_folder_before(tmp_path, lora):
+    def train_and_save(model, privacy):
+        trainer = make(tmp_path, model, privacy, max_steps=1)
+        trainer.train()
+        trainer.save_model()
+        return {path.name for path in tmp_path.iterdir()} & {"model.safetensors", "adapter_model.safetensors"}
+
+    (theirs,) = train_and_save(gpt2(lora=not lora), EXACT)
+    with pytest.warns(UserWarning, match=f"held {theirs}.*does not cover"):
+        (ours,) = train_and_save(gpt2(lora=lora), BUDGET)
+    assert ours != theirs
+    assert train_and_save(gpt2(lora=lora), BUDGET) == {ours}
+    assert [path.name for path in (tmp_path / "_earlier").glob("*.safetensors")] == [theirs]
+
+
 def test_the_best_model_is_never_another_runs(tmp_path):
     """The first step is the best, and only the earlier run has saved it."""
     make(tmp_path, privacy=EXACT, max_steps=1, save_strategy="steps").train()
