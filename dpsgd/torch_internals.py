@@ -10,6 +10,7 @@ that exist only in CUDA or MPS builds are the exception, and are looked up when 
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -299,6 +300,12 @@ SPECTRAL_VECTORS = ("_u", "_v")
 
 # The attribute in which a recurrent layer lists its weights. It rebuilds the list whenever they change.
 RNN_FLAT_WEIGHTS = "_flat_weights"
+
+
+def rnn_weight_lists(layer: nn.RNNBase) -> dict[str, list[Any]]:
+    """Return what the layer's attributes must hold for it to use its present weights, with no rebuilding."""
+    weights = [getattr(layer, name) for name in layer._flat_weights_names]
+    return {RNN_FLAT_WEIGHTS: weights, "_flat_weight_refs": [weakref.ref(weight) for weight in weights]}
 
 
 _MODULE_CALL_CODE = nn.Module._call_impl.__code__

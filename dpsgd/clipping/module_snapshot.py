@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from dpsgd.clipping.library_state import recomputed
 from dpsgd.clipping.origins import DRAWN, Origins, is_fake, storage_of
+from dpsgd.sharded_modules import is_sharded
 from dpsgd.torch_internals import (
     CompiledModule,
     buffer_table,
@@ -286,7 +287,7 @@ class Snapshot:
         self._containers.append((place, vars(tensor), vars(tensor).copy()))
         if not tensor.is_inference():
             self._versions.append((place, tensor, tensor_version(tensor)))
-        storage = storage_of(tensor)
+        storage = None if is_sharded(tensor) else storage_of(tensor)  # A DTensor has no memory of its own.
         if storage is None or not storage.data_ptr():
             return
         self._places_by_address.setdefault(storage.data_ptr(), place)

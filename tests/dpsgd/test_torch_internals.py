@@ -191,6 +191,7 @@ def test_the_hooks_of_a_module_are_found():
 def test_a_recurrent_layer_lists_its_weights():
     layer = nn.GRU(1, 1)
     assert getattr(layer, internals.RNN_FLAT_WEIGHTS)[0] is layer.weight_ih_l0
+    assert internals.rnn_weight_lists(layer).keys() <= vars(layer).keys()
 
 
 def test_module_versions_reach_load_state_dict():

@@ -97,6 +97,9 @@ class Proxies:
                     parameter = self._by_shards[id(shards)]
                     proxy = self._proxies[parameter].requires_grad_(parameter.shards.requires_grad)
                     _replace(table, name, proxy, undo)
+            if isinstance(module, nn.RNNBase):  # It also keeps its weights in lists.
+                for name, weights in torch_internals.rnn_weight_lists(module).items():
+                    _replace(vars(module), name, weights, undo)
 
     def _set_fsdp_aside(self, module: nn.Module, number: int, undo: ExitStack) -> None:
         block = self._layout.blocks[number]

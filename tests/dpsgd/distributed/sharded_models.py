@@ -61,6 +61,19 @@ class Mlp(nn.Module):
         return h
 
 
+class Recurrent(Mlp):
+    """The GRU is sharded by itself, and the LSTM with the root."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.GRU(7, 7, batch_first=True)])
+        self.lstm = nn.LSTM(7, 7, 2, batch_first=True)
+
+    def hidden(self, h, x):
+        steps, _ = self.layers[0](torch.stack([h, h.sin()], 1))
+        return self.lstm(steps)[0][:, -1]
+
+
 class Branching(Mlp):
     """An example's own values choose its layers, and their order."""
 

@@ -60,6 +60,8 @@ EXACT = {
     "branches": (models.Branching, *NUMBERS, {}, {}),
     "some looped": (models.SomeLooped, *NUMBERS, {}, {}),
     "unusual": (models.Unusual, *NUMBERS, {}, {}),
+    "recurrent": (models.Recurrent, *NUMBERS, {}, {}),
+    "recurrent, loop": (models.Recurrent, *NUMBERS, {}, LOOP),
     "loop": (models.Checkpointed, *NUMBERS, {}, LOOP),
     "loop in parts": (models.Checkpointed, *NUMBERS, {}, LOOP),
     "broken row": (Mlp, _with_a_broken_row, models.squared, {}, {}),
