@@ -2,7 +2,8 @@
 
 import re
 
-_DECIMAL = re.compile(r"\d+\.\d+(?:e[-+]?\d+)?")
+# A string as repr writes it, which is to be left alone, or else a decimal number.
+_TEXT_OR_DECIMAL = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\d+\.\d+(?:e[-+]?\d+)?""")
 
 
 def plan_label(*settings: object) -> str:
@@ -17,5 +18,7 @@ def plan_label(*settings: object) -> str:
 
     >>> plan_label({"noise_multiplier": 1.2345678}, 100)
     "({'noise_multiplier': 1.23457}, 100)"
+    >>> print(plan_label("Q1.10", "it's 2.0", 2.0))
+    ('Q1.10', "it's 2.0", 2)
     """
-    return _DECIMAL.sub(lambda number: f"{float(number[0]):.6g}", repr(settings))
+    return _TEXT_OR_DECIMAL.sub(lambda match: match[1] or f"{float(match[0]):.6g}", repr(settings))

@@ -1,8 +1,12 @@
 """The last part of ``hushgrad train``: score the model, write its report, and move it into place."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
+from accountants import SecureRandom
+from dpsgd.distributed.launch import launched
+from dpsgd.sharded_modules import is_sharded
 from hushgrad.config.schema import Config
 from hushgrad.release.report import build_report, write_report
 from hushgrad.release.writing import write_about, write_private
@@ -13,6 +17,7 @@ from hushgrad.train.lifecycle import RunLifecycle
 from hushgrad.train.prepare import PreparedRun
 from hushgrad.train.report_sections import baseline_privacy_section, privacy_section, settings_section
 
+_VALUES_IN_SEED = 16  # Of each parameter.
 _NOT_PRIVATE = "This model was trained with privacy.enabled=false. It protects nobody: do not publish it.\n"
 
 
@@ -30,7 +35,7 @@ def _write_draft(trial: Trial, lifecycle: RunLifecycle, draft: Path) -> None:
     setup = trial.prepared.setup
     task = trial.prepared.task
     ledger = None if trial.trainer is None else trial.trainer.ledger
-    seed = lifecycle.noise_seed(setup.config.seed)
+    seed = _seed_after_training(trial, lifecycle)
     calibrate_model(setup, task, ledger, seed)
     description = save_model(trial.prepared, draft)
     evaluation = evaluate(setup, task, ledger, trial.prepared.scores_before, seed)
@@ -41,6 +46,25 @@ def _write_draft(trial: Trial, lifecycle: RunLifecycle, draft: Path) -> None:
     else:
         privacy = privacy_section(setup, trial.trainer, evaluation.parallel_charge, lifecycle.shared_ledger)
     write_results(trial.prepared, draft, description, evaluation, privacy, lifecycle.config)
+
+
+def _seed_after_training(trial: Trial, lifecycle: RunLifecycle) -> int | None:
+    """Return the seed for the calibration and the held-out metrics.
+
+    Privacy:
+        Two models must not be measured with the same noise, which would cancel. The settings decide the model
+        only in an unbroken run of one process on a CPU, so in any other the seed follows the weights too.
+    """
+    seed = lifecycle.noise_seed(trial.prepared.setup.config.seed)
+    is_plain_run = not lifecycle.resumed and not launched() and trial.prepared.setup.device.type == "cpu"
+    if seed is None or is_plain_run:
+        return seed
+    first_values = []
+    for parameter in trial.prepared.task.model.parameters():
+        own = parameter.to_local() if is_sharded(parameter) else parameter  # type: ignore[attr-defined]
+        first_values += own.detach().flatten()[:_VALUES_IN_SEED].tolist()
+    digest = hashlib.sha256(repr(first_values).encode()).hexdigest()
+    return int.from_bytes(SecureRandom(seed=seed, stream=f"weights {digest}").secret(32))
 
 
 def save_model(prepared: PreparedRun, draft: Path) -> dict[str, Any]:

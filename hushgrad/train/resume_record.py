@@ -116,7 +116,13 @@ class ResumeRecord:
                 raise UserError(f"{name} has changed from {whose}; {fix}")
         split = setup.task.units
         bits = np.frombuffer(base64.b64decode(self.held), np.uint8)
-        split.held = np.unpackbits(bits, count=len(split.held)).astype(bool)
+        held = np.unpackbits(bits, count=len(split.held)).astype(bool)
+        if np.intersect1d(split.unit_of_row[held], split.unit_of_row[~held]).size > 0:
+            raise UserError(
+                "data.unit has ids, such as 007 and 7, that were two people when the run began and now count "
+                "as one; give --overwrite in place of --resume, to start afresh"
+            )
+        split.held = held
         setup.plan = _decode_plan(self.plan, setup.task)
 
 

@@ -1,3 +1,4 @@
+import base64
 import itertools
 import json
 import os
@@ -17,6 +18,9 @@ import torch
 import dpsgd
 from accountants import Gaussian, Laplace, Ledger, Poisson, compose, epsilon
 from hushgrad.cli.app import main
+from hushgrad.run_folder.publishing import RunFolder
+from hushgrad.train import publish
+from hushgrad.train.resume_record import ResumeRecord
 from tests.processes import Child, on_ranks
 
 SHORT = ("digits", "training.epochs=2")  # 12 steps.
@@ -272,6 +276,35 @@ def test_metrics_that_a_crash_lost_are_not_charged(run, people, monkeypatch):
         assert run("train", *TABLE, "privacy.ledger=l", "--out", "out")[0] == 9
     assert run("train", "--resume", "--out", "out")[0] == 0
     assert len(Ledger.open("l").charges) == 1
+
+
+def test_a_seeded_resume_is_measured_with_other_noise_than_the_whole_run(run, stopped, people, monkeypatch):
+    """The two end with different weights."""
+    people(count=300)
+    seeds = []
+    monkeypatch.setattr(publish, "calibrate_model", lambda setup, task, ledger, seed: seeds.append(seed))
+    job = (*TABLE, "seed=5", "privacy.epsilon=8", "training.batch_size=50", "privacy.calibration_share=0")
+    assert run("train", *job, "--out", "whole")[0] == 0
+    for after in (2, 3):
+        stopped(*job, after=after, out=str(after))
+        assert run("train", *job, "--out", str(after), "--resume")[0] == 0
+    assert len(set(seeds)) == 3
+
+
+def test_a_stored_split_that_divides_a_person_is_refused(run, stopped, here):
+    """It is what a run left when it took ids such as 007 and 7 for two people."""
+    rows = "".join(f"{i // 2},{i % 7},{'ab'[i % 3 > 0]}\n" for i in range(400))
+    Path("visits.csv").write_text("who,x,y\n" + rows)
+    data = ("data.path=visits.csv", "data.target=y", "data.unit=who", "data.classes=a,b")
+    job = ("tabular", *data, "training.epochs=2", "training.batch_size=50")
+    stopped(*job)
+    path = RunFolder(Path("out")).resume_record
+    record = ResumeRecord.read(path)
+    record.held = base64.b64encode(b"\x80" * 50).decode()
+    record.write(path)
+    status, _, said = run("train", *job, "--out", "out", "--resume")
+    assert status != 0
+    assert "now count as one" in said
 
 
 def test_one_seed_gives_each_run_on_a_ledger_its_own_noise(train, released):
