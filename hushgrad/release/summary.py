@@ -129,7 +129,7 @@ def cautions(report: Mapping[str, Any]) -> list[str]:
     if known.get("test_recall", 1) < _LOW_RECALL:
         sentences.append(
             f"Most rows of {quality['class']!r} are not flagged, as their chance is under a half. Judge by "
-            "the AUC and not the accuracy, and give predict a lower --threshold."
+            "the AUC and its range, not the accuracy, and give predict a lower --threshold."
         )
     return sentences
 

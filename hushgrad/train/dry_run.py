@@ -6,6 +6,7 @@ Privacy:
 """
 
 import itertools
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -103,6 +104,8 @@ def rehearse(config: Config, record: ResumeRecord | None = None) -> Rehearsal:
     setup.plan = fitted_to_model(setup.plan, setup.task, task.model)
 
     seconds = time.perf_counter() - began + setup.task.skipped_seconds
+    if not task.small:
+        print("Timing a few steps of the model, which can take a minute or more.", file=sys.stderr)
     with setup.running("a trial of the model"):
         seconds += setup.plan.schedule.steps * _step_seconds(setup, task)
         seconds += _scoring_seconds(setup, task)
