@@ -11,7 +11,6 @@ from dpsgd.kernels.triton_tiles import load, operand, tile_side
 
 _CHUNK = 32  # Tokens for each program.
 _TILE_VALUES = 4096
-_WARP_VALUES = 512
 
 
 @triton.jit
@@ -49,13 +48,12 @@ def norm_gradients(x: Tensor, grad: Tensor, eps: float, centred: bool) -> tuple[
     size, length, width = x.shape
     columns = tile_side(width, 1 << 30)  # Whole rows, however wide.
     tokens = min(max(_TILE_VALUES // columns, 1), _CHUNK)
-    warps = min(max(tokens * columns // _WARP_VALUES, 1), 8)
     chunks = math.ceil(length / _CHUNK)
     partial = x.new_empty(size, chunks, 2, width, dtype=torch.float32)
     if partial.numel():
         norm_gradients_kernel[(size * chunks,)](
             operand(x), operand(grad), partial, length, float(eps),
-            CENTRED=centred, CHUNK=_CHUNK, BLOCK_T=tokens, BLOCK_D=columns, num_warps=warps,
+            CENTRED=centred, CHUNK=_CHUNK, BLOCK_T=tokens, BLOCK_D=columns, num_warps=8,
         )  # fmt: skip
     sums = partial[:, 0] if chunks == 1 else partial.sum(1)
     return sums.unbind(1)

@@ -44,15 +44,12 @@ class Tiling(NamedTuple):
 # By the size of a value in bytes. Each fits the 99 KiB of shared memory that every card since sm_80 has.
 GRAM = {2: Tiling(128, 128, 64, 8, 3), 4: Tiling(64, 64, 32, 4, 3)}
 TILES = {2: Tiling(128, 128, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
-SUM = {2: Tiling(128, 128, 64, 4, 3), 4: Tiling(64, 64, 32, 4, 3)}
+SUM = {2: Tiling(128, 128, 64, 8, 3), 4: Tiling(64, 64, 32, 4, 3)}
 FOLD = {"BLOCK": 1024}
 
 _FLOAT32 = torch.finfo(torch.float32)
-_SPLIT_TOKENS = 512  # An estimate, in tokens, of the time to write a partial sum and read it back.
-_MOST_SHARE = tl.constexpr(64)  # Examples for one program: the bits of an integer.
-_MOST_TOKENS = 8192  # For one program. Matrix units truncate, which shrinks a sum of so many by up to 3e-5.
-_PARTIAL_VALUES = 1 << 26
-_RESIDENT_WARPS = 8  # The sum's registers leave room for so many on a multiprocessor.
+_SPLIT_TOKENS = 900  # An estimate, in tokens, of the time to write a partial sum and read it back.
+_MOST_SPLITS = 32
 
 
 def _launch_options(tiling: Tiling, values: int, factors: Factors) -> dict[str, int]:
@@ -217,49 +214,37 @@ def kept_norms(factors: Factors) -> tuple[Tensor, Tensor]:
     return grads, tile_norms(factors, grads)
 
 
-@triton.jit(do_not_specialize=["first", "size", "share"], do_not_specialize_on_alignment=["weights_ptr"])
+@triton.jit(do_not_specialize=["size", "share"], do_not_specialize_on_alignment=["weights_ptr"])
 def sum_kernel(
-    left, right, taps_ptr, patch, weights_ptr, out_ptr, first, size, share, length, rows, columns, across,
+    left, right, taps_ptr, patch, weights_ptr, out_ptr, size, share, length, rows, columns, across,
     WAY: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
 ):  # fmt: skip
-    """out[k] = the sum of weights[b] * L[b]^T R[b] over the k-th share of the examples from ``first`` on.
+    """out[k] = the sum of weights[b] * L[b]^T R[b] over the k-th share of the examples.
 
-    Scaling a factor would round it to 16 bits, and where tokens cancel, that error can be far larger than the
-    norm that was measured. So the float32 total is rescaled between examples, to be in units of each one's
-    weight. A second accumulator, for one example's product, leaves too few registers to be fast.
-
-    The total stays finite, since a clipping factor that is not 0 is at least 1e-12 / 2^64. Tokens that cancel
-    cannot swamp the other examples in it, since their allowance lowers their example's factor.
+    An example is scaled in float32, after its product. Scaling a factor would round it to 16 bits, and
+    where tokens cancel, that error can be far larger than the norm that was measured.
     """
     program = tl.program_id(0)
     down = tl.cdiv(rows, BLOCK_P)
     split = program // (down * across)
     i, j = tile_of(program % (down * across), down, across)
-    first += split * share
-    count = tl.minimum(share, size - first)
-    weights_ptr += first
-
-    # Which examples count, as bits. A mask that waited for a load would halve how far the loads run ahead.
-    lanes = tl.arange(0, _MOST_SHARE)
-    counted = (tl.load(weights_ptr + lanes, mask=lanes < count, other=0.0) != 0).to(tl.int64)
-    counted = tl.sum(counted << lanes.to(tl.int64))
-
     total = tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
-    n = 0
+    part = tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
+    example = split * share
     step = 0
     steps = tl.cdiv(length, BLOCK_T)
     # One loop, so that the loads run ahead from each example into the next.
-    for _ in range(count * steps):
-        weight = tl.load(weights_ptr + n)
-        following = tl.load(weights_ptr + n + 1, mask=n + 1 < count, other=0.0)
-        tokens = tl.where(((counted >> n) & 1) != 0, length, 0)  # Nothing is read of an example of weight 0.
-        a = load(left, first + n, step * BLOCK_T, tokens, i * BLOCK_P, BLOCK_T, BLOCK_P)
-        b = load_block(right, taps_ptr, patch, first + n, step * BLOCK_T, tokens, j, WAY, BLOCK_T, BLOCK_D)
-        total = dot(tl.trans(a), b, total)
+    for _ in range(tl.minimum(share, size - example) * steps):
+        weight = tl.load(weights_ptr + example)
+        a = load(left, example, step * BLOCK_T, length, i * BLOCK_P, BLOCK_T, BLOCK_P)
+        b = load_block(right, taps_ptr, patch, example, step * BLOCK_T, length, j, WAY, BLOCK_T, BLOCK_D)
+        part = dot(tl.trans(a), b, part)
         last = step == steps - 1
         if last:
-            total *= tl.div_rn(tl.where(weight != 0, weight, 1.0), tl.where(following != 0, following, 1.0))
-        n += tl.where(last, 1, 0)
+            if weight != 0:
+                total += weight * part
+            part = tl.zeros([BLOCK_P, BLOCK_D], tl.float32)
+        example += tl.where(last, 1, 0)
         step = tl.where(last, 0, step + 1)
     p = i * BLOCK_P + tl.arange(0, BLOCK_P)
     d, exists = columns_of(j, right[4], columns, WAY, BLOCK_D)
@@ -282,37 +267,32 @@ def add_products_(total: Tensor, factors: Factors, weights: Tensor) -> Tensor:
     size = len(weights)
     length, rows, columns = factors.sizes
     patches = patches_of(factors)
-    tiling = SUM[factors.left.itemsize]
-    down, across, options = _tiles(factors, tiling)
-    values = total.numel()
-    if not size or not values:
-        return total
-
-    slots = _processors(total.device) * max(_RESIDENT_WARPS // tiling.warps, 1)
-    share = _examples_per_program(size, length, down * across, slots)
-    most_splits = max(_PARTIAL_VALUES // values, 1)
-    partial = total.new_empty(min(math.ceil(size / share), most_splits), values)
-    for first in range(0, size, share * len(partial)):
-        splits = min(math.ceil((size - first) / share), len(partial))
-        sum_kernel[(splits * down * across,)](
+    down, across, options = _tiles(factors, SUM[factors.left.itemsize])
+    if size and total.numel():
+        share = _examples_per_program(size, length, down * across, _processors(total.device))
+        partial = total.new_empty(math.ceil(size / share), total.numel())
+        sum_kernel[(len(partial) * down * across,)](
             *operands(factors), patches.taps, patches.size, weights.contiguous(), partial,
-            first, size, share, length, rows, columns, across, WAY=patches.way, **options,
+            size, share, length, rows, columns, across, WAY=patches.way, **options,
         )  # fmt: skip
-        fold_kernel[(math.ceil(values / FOLD["BLOCK"]),)](total, partial, splits, values, **FOLD)
+        grid = (math.ceil(total.numel() / FOLD["BLOCK"]),)
+        fold_kernel[grid](total, partial, len(partial), total.numel(), **FOLD)
     return total
 
 
 @lru_cache(maxsize=4096)
-def _examples_per_program(size: int, length: int, tiles: int, slots: int) -> int:
+def _examples_per_program(size: int, length: int, tiles: int, processors: int) -> int:
     """Return the fastest share of the examples. A weight's tiles alone seldom fill a card in whole waves."""
 
     def estimated_time(share: int) -> int:
         programs = tiles * math.ceil(size / share)
-        waves = math.ceil(programs / slots)
+        waves = math.ceil(programs / processors)
         return waves * (share * max(length, 16) + _SPLIT_TOKENS)
 
-    largest = min(max(_MOST_TOKENS // max(length, 1), 1), _MOST_SHARE.value, size)
-    return min(range(1, largest + 1), key=estimated_time)
+    # A large weight's partial sums would be large.
+    most_splits = _MOST_SPLITS if tiles < 4 * processors else 1
+    shares = [math.ceil(size / splits) for splits in range(1, most_splits + 1)]
+    return min(shares, key=estimated_time)
 
 
 @cache

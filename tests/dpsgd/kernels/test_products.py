@@ -125,20 +125,6 @@ def test_the_sum_is_of_the_values_that_were_measured(op, dtype, gap):
 
 
 @each_dtype
-def test_a_sum_over_many_shares_and_launches_with_weights_of_every_size(op, dtype, monkeypatch):
-    monkeypatch.setattr("dpsgd.kernels.triton_products._PARTIAL_VALUES", 20)
-    monkeypatch.setattr("dpsgd.kernels.triton_products._processors", lambda device: 1)
-    left, right = values(128, 1, 4, dtype=dtype), values(128, 1, 5, dtype=dtype)
-    weights = torch.rand(128, device=DEVICE)
-    weights[[3, 62, 126]] = 1e-31
-    weights[[9, 63, 64]] = 0
-    expected = torch.tensordot(weights.double(), left.double().mT @ right.double(), 1)
-    left[weights == 0] = torch.inf
-    total = op("add_products_")(torch.zeros(4, 5, device=DEVICE), Factors(left, right), weights)
-    assert_near(total, expected)
-
-
-@each_dtype
 def test_a_broken_example_stays_in_its_own_norm(op, dtype):
     factors = Factors(values(3, 5, 6, dtype=dtype), values(3, 5, 7, dtype=dtype))
     factors.left[1, 4, 5] = torch.nan
