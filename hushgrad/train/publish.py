@@ -59,7 +59,7 @@ def _seed_after_training(trial: Trial, lifecycle: RunLifecycle) -> int | None:
     is_plain_run = not lifecycle.resumed and not launched() and trial.prepared.setup.device.type == "cpu"
     if seed is None or is_plain_run:
         return seed
-    first_values = []
+    first_values: list[float] = []
     for parameter in trial.prepared.task.model.parameters():
         own = parameter.to_local() if is_sharded(parameter) else parameter  # type: ignore[attr-defined]
         first_values += own.detach().flatten()[:_VALUES_IN_SEED].tolist()
