@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from dpsgd.opacus.loss_factors import BatchSizeFactors
 from dpsgd.opacus.loss_graph import Result
 from dpsgd.opacus.loss_terms import Term
 from dpsgd.opacus.user_warnings import warn
@@ -19,6 +20,7 @@ class LossHistory:
     """
 
     def __init__(self) -> None:
+        self.factors = BatchSizeFactors()
         self._has_warned = False
         self._not_pairwise: set[Place] = set()
         self._square_sizes: dict[Place, int] = {}

@@ -101,6 +101,7 @@ class LossReader:
             alike.setdefault(place_in_a_loop(term) or (signature, number), []).append(term)
         for place, group in alike.items():
             self._history.check_scale(group, place)
+        self._history.factors.check(terms)
         return terms, bool(unread)
 
     def _ownership(self, result: Result, owned: list[Ownership], place: Place) -> Ownership:
