@@ -76,7 +76,9 @@ def rough_ranges(
     ranges = []
     for signed_counts, texts in zip(noised[:, :-1], noised[:, -1], strict=True):
         holds_dates = statistics.tells_dates and _holds_dates(signed_counts, noise)
-        sizes = np.where(_DATE_BINS, -signed_counts, signed_counts) if holds_dates else signed_counts
+        # Dates that zeros or a placeholder outnumber still count toward the range.
+        of_dates = _DATE_BINS & (holds_dates | (signed_counts < -_APART_DEVIATIONS * noise))
+        sizes = np.where(of_dates & statistics.tells_dates, -signed_counts, signed_counts)
         ranges.append(_rough_range(sizes, texts=texts, noise=noise)._replace(is_date=holds_dates))
     return ranges
 
