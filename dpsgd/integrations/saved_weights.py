@@ -5,6 +5,7 @@ Privacy:
     otherwise stay beside this run's statement, and be loaded with its own weights or in their place.
 """
 
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,12 +24,16 @@ def replacing_weights(folder: Path, model: object) -> Iterator[None]:
     holds_the_base = bool(source) and Path(source).resolve() == folder.resolve()
     patterns = _ADAPTER if holds_the_base else _BASE_WEIGHTS + _ADAPTER
     names = [path.name for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-    earlier = folder / EARLIER
+    if not names:
+        yield
+        return
+
+    (folder / EARLIER).mkdir(exist_ok=True)
+    earlier = Path(tempfile.mkdtemp(prefix="weights-", dir=folder / EARLIER))
     for name in names:
-        earlier.mkdir(exist_ok=True)
         (folder / name).replace(earlier / name)
 
-    yield
+    yield  # If the save fails, they stay set aside, since the statement may already be the new one.
 
     kept = [name for name in names if not (folder / name).exists()]
     for name in set(names) - set(kept):
@@ -39,5 +44,7 @@ def replacing_weights(folder: Path, model: object) -> Iterator[None]:
             f"model. That is now in {earlier}, and the privacy statement does not cover it.",
             stacklevel=4,
         )
-    elif names and not any(earlier.iterdir()):
-        earlier.rmdir()
+        return
+    earlier.rmdir()
+    if not any(earlier.parent.iterdir()):
+        earlier.parent.rmdir()

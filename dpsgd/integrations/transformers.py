@@ -390,6 +390,10 @@ class _PrivateSteps(transformers.TrainerCallback):
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._trainer._begin()
+        settings = self._trainer.args
+        if settings.push_to_hub and settings.should_save:  # Each push uploads all that is in the folder.
+            with replacing_weights(Path(settings.output_dir or ""), self._trainer.model):
+                pass
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._trainer._step()

@@ -253,7 +253,16 @@ def test_a_saved_model_loads_no_weights_of_the_run_that_had_its_folder_before(tm
         (ours,) = train_and_save(gpt2(lora=lora), BUDGET)
     assert ours != theirs
     assert train_and_save(gpt2(lora=lora), BUDGET) == {ours}
-    assert [path.name for path in (tmp_path / "_earlier").glob("*.safetensors")] == [theirs]
+    assert [path.name for path in (tmp_path / "_earlier").glob("*/*.safetensors")] == [theirs]
+
+
+def test_an_earlier_runs_weights_are_set_aside_before_anything_is_pushed(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    trainer = make(tmp_path, gpt2(lora=True), max_steps=1)
+    trainer.args.push_to_hub = True  # Only now, so that no repository is made. Nothing is saved or sent.
+    with pytest.warns(UserWarning, match="held model.safetensors"):
+        trainer.train()
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 def test_the_best_model_is_never_another_runs(tmp_path):
