@@ -2,6 +2,8 @@
 
 import re
 
+from accountants.randomness import SecureRandom
+
 # A string as repr writes it, which is to be left alone, or else a decimal number.
 _TEXT_OR_DECIMAL = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|\d+\.\d+(?:e[-+]?\d+)?""")
 
@@ -22,3 +24,16 @@ def plan_label(*settings: object) -> str:
     ('Q1.10', "it's 2.0", 2)
     """
     return _TEXT_OR_DECIMAL.sub(lambda match: match[1] or f"{float(match[0]):.6g}", repr(settings))
+
+
+def derived_seed(seed: int | None, label: str) -> int | None:
+    """Return a seed that is independent of those for other labels. With no seed there is none.
+
+    Privacy:
+        For one run, the label may depend on private data, since it picks one of many streams that are alike.
+        Two runs with one seed still show whether their labels were equal. So a seed must already differ with
+        every setting, and a hash of the data only limits the harm of using one on two versions of a file.
+    """
+    if seed is None:
+        return None
+    return int.from_bytes(SecureRandom(seed=seed, stream=label).secret(32))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 EARLIER = "_earlier"  # The Hugging Face trainer uploads no name that starts with an underscore.
 
-_BASE_WEIGHTS = ("model*.safetensors*", "pytorch_model*")
+BASE_WEIGHTS = ("model*.safetensors*", "pytorch_model*")
 _ADAPTER = ("adapter_model.*", "adapter_config.json")
 
 
@@ -22,7 +22,7 @@ def replacing_weights(folder: Path, model: object) -> Iterator[None]:
     """Set aside the weights in ``folder`` that the block, which saves ``model`` there, does not replace."""
     source = str(getattr(model, "name_or_path", None) or "")
     holds_the_base = bool(source) and Path(source).resolve() == folder.resolve()
-    patterns = _ADAPTER if holds_the_base else _BASE_WEIGHTS + _ADAPTER
+    patterns = _ADAPTER if holds_the_base else BASE_WEIGHTS + _ADAPTER
     names = [path.name for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
     if not names:
         yield

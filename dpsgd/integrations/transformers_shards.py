@@ -13,6 +13,7 @@ import transformers
 
 from dpsgd.distributed.ranks import Ranks
 from dpsgd.errors import CheckpointError
+from dpsgd.integrations.saved_weights import BASE_WEIGHTS
 from dpsgd.resume import shards
 from dpsgd.resume.checkpoints import CheckpointFolder
 from dpsgd.sharded_modules import reshard, sharded_modules
@@ -25,8 +26,7 @@ _WHOLE = "FULL_STATE_DICT"
 _SAVED = (
     "trainer_state.json",
     FOLDER,
-    "model*.safetensors*",
-    "pytorch_model*",
+    *BASE_WEIGHTS,
     "**/adapter_model.*",
     "adapter_config.json",
     "optimizer*",

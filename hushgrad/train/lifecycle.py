@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from accountants import Event, SecureRandom, durable
+from accountants import Event, durable
 from accountants.statement import round_up
-from accountants.streams import plan_label
+from accountants.streams import derived_seed, plan_label
 from dpsgd.distributed.ranks import Ranks
 from hushgrad.config.loading import as_dict, default_of, load_config
 from hushgrad.config.schema import Config
@@ -145,11 +145,8 @@ class RunLifecycle:
             It also differs with the settings. People try one seed with several learning rates or targets, and
             noise that those runs shared would cancel.
         """
-        if seed is None:
-            return None
-        stream = f"settings {_settings_label(self.config)}"
-        seed = int.from_bytes(SecureRandom(seed=seed, stream=stream).secret(32))
-        if self.shared_ledger is None:
+        seed = derived_seed(seed, f"settings {_settings_label(self.config)}")
+        if seed is None or self.shared_ledger is None:
             return seed
         return self.shared_ledger.seed(seed, self._start_number)
 

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from accountants import SecureRandom
+from accountants.streams import derived_seed
 from dpsgd.distributed.launch import launched
 from dpsgd.sharded_modules import is_sharded
 from hushgrad.config.schema import Config
@@ -64,7 +64,7 @@ def _seed_after_training(trial: Trial, lifecycle: RunLifecycle) -> int | None:
         own = parameter.to_local() if is_sharded(parameter) else parameter  # type: ignore[attr-defined]
         first_values += own.detach().flatten()[:_VALUES_IN_SEED].tolist()
     digest = hashlib.sha256(repr(first_values).encode()).hexdigest()
-    return int.from_bytes(SecureRandom(seed=seed, stream=f"weights {digest}").secret(32))
+    return derived_seed(seed, f"weights {digest}")
 
 
 def save_model(prepared: PreparedRun, draft: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from accountants import Event, SecureRandom, durable
-from accountants.streams import plan_label
+from accountants.streams import derived_seed, plan_label
 from accountants.versions import require_version
 from hushgrad.config.loading import as_compared, load_pate_config
 from hushgrad.config.pate_schema import PateConfig
@@ -20,7 +20,6 @@ from hushgrad.run_folder import checks
 from hushgrad.run_folder.checks import PATE_CHARGE, PATE_CONFIG, PATE_RUN, UNFINISHED_TEACHERS
 from hushgrad.run_folder.publishing import RunFolder
 from hushgrad.shared_ledger import SharedLedger, purpose_of
-from hushgrad.train_pate.seeds import derived_seed
 from hushgrad.train_pate.tables import CALIBRATION
 from pate.journal import ANSWERED
 

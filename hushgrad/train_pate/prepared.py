@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import pate
 from accountants import Event, Ledger, compose
+from accountants.streams import derived_seed
 from hushgrad.config.pate_schema import PateConfig
 from hushgrad.errors import UserError
 from hushgrad.tables.schema import Schema
 from hushgrad.train_pate import learners
-from hushgrad.train_pate.seeds import derived_seed, digest_of_rows
+from hushgrad.train_pate.seeds import digest_of_rows
 from hushgrad.train_pate.setup import Split, make_job, make_plan, split
 from hushgrad.train_pate.tables import Tables
 from pate import rows

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 from accountants import Ledger, SecureRandom
 from accountants.errors import InvalidArgument
-from accountants.streams import plan_label
+from accountants.streams import derived_seed, plan_label
 from hushgrad.config.pate_schema import PateConfig, PateDataConfig
 from hushgrad.config.values import DeclaredColumn
 from hushgrad.data.holdout import HoldoutSplit
@@ -36,7 +36,7 @@ from hushgrad.tables.reader import Table
 from hushgrad.tables.schema import Expand, Schema
 from hushgrad.tables.target_checks import require_two_targets
 from hushgrad.tasks.output_layer import corrector
-from hushgrad.train_pate.seeds import derived_seed, digest_of_rows
+from hushgrad.train_pate.seeds import digest_of_rows
 from hushgrad.train_pate.setup import Split, pool_size
 from pate.journal import Journal
 

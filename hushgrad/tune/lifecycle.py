@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from accountants import Event, SecureRandom
+from accountants import Event
+from accountants.streams import derived_seed
 from hushgrad.config.schema import Config
 from hushgrad.run_folder.checks import RESUME_RECORD, SEARCH_FILE
 from hushgrad.run_folder.publishing import RunFolder, flush_tree
@@ -69,9 +70,7 @@ class SearchLifecycle(RunLifecycle):
     def noise_seed(self, seed: int | None, purpose: str = "schema") -> int | None:
         """Return a seed that differs for each search and each ``purpose``, so that no runs share noise."""
         seed = super().noise_seed(seed)
-        if seed is None:
-            return None
-        return int.from_bytes(SecureRandom(seed=seed, stream=f"{self.search!r} {purpose}").secret(32))
+        return derived_seed(seed, f"{self.search!r} {purpose}")
 
     def begin(self, event: Event) -> None:
         """Record the draws and charge the search, unless this start has."""
